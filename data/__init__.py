@@ -1,0 +1,1 @@
+"""Runs and outcomes, log readers, datasets, and the synthetic example plant."""

@@ -1,0 +1,1 @@
+"""A fictional plant with seeded data and real tools. Everything in it is synthetic."""

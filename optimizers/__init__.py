@@ -1,0 +1,1 @@
+"""Metrics, variants, calibration, compiling and MLflow tracking."""

@@ -1,0 +1,3 @@
+from spin_dspy.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,19 @@
+"""The errors that callers are meant to catch. Each kind has its own exit status."""
+
+
+class SpinError(Exception):
+    """The work was done and came out badly, as when no valid plan was found."""
+
+    exit_status = 1
+
+
+class InputError(SpinError, ValueError):
+    """A file, argument or setting cannot be used. The message names it and the cause."""
+
+    exit_status = 2
+
+
+class ModelError(SpinError):
+    """A model could not be reached, refused the call, or gave an unusable reply."""
+
+    exit_status = 3

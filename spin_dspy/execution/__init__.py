@@ -1,0 +1,1 @@
+"""Running a plan: Python agents, MCP servers and the journal."""

@@ -1,0 +1,1 @@
+"""Similar logged steps, for the simulator."""

@@ -1,0 +1,1 @@
+"""A small learned scorer of plan prefixes."""
