@@ -1,5 +1,6 @@
 """The plan type."""
 
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -21,6 +22,15 @@ class Step(BaseModel):
     args: dict[str, Any] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Change:
+    """Something that `mend` did. `line` is where in the source, counted from 1."""
+
+    code: str
+    message: str
+    line: int | None = None
+
+
 class Plan(BaseModel):
     """Steps numbered from 1, each depending only on earlier ones."""
 
@@ -28,3 +38,4 @@ class Plan(BaseModel):
 
     steps: list[Step]
     dialect: Dialect = "spin"
+    changes: list[Change] = []
