@@ -1,0 +1,131 @@
+"""One call of an agent, on a thread that the run can walk away from."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, Protocol, runtime_checkable
+
+from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.errors import SpinError
+from spin_dspy.execution.records import LiveRecord, as_text, clip
+from spin_dspy.plan.steps import Step
+
+MAX_ERROR = 2000
+CLEAN_UP_SECONDS = 1.0
+
+
+@runtime_checkable
+class ChoosesTools(Protocol):
+    """An agent's `call` that first settles a tool and its arguments, which the run records."""
+
+    def choose(self, query: str, step: Step, inputs: Mapping[int, Any]) -> Step: ...
+
+    def only_reads(self, tool: str) -> bool: ...
+
+
+class BackgroundLoop:
+    """An event loop on its own thread, as the caller's may be running, and blocked by us."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._started: Future[asyncio.AbstractEventLoop] = Future()
+        self._closed: Future[None] = Future()
+
+    def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        async def wait() -> Any:
+            return await awaitable
+
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, daemon=True)
+                self._thread.start()
+        return asyncio.run_coroutine_threadsafe(wait(), self._started.result())
+
+    def close(self) -> None:
+        """Cancel what still runs, and give it a moment to clean up."""
+        self._closed.set_result(None)
+        if self._thread is not None:
+            self._thread.join(CLEAN_UP_SECONDS)
+
+    def _serve(self) -> None:
+        async def until_closed() -> None:
+            self._started.set_result(asyncio.get_running_loop())
+            await asyncio.wrap_future(self._closed)
+
+        asyncio.run(until_closed())
+
+
+class Attempt:
+    """Calls an agent for a step. `result` is the finished record, once there is one.
+
+    The thread is a daemon, not a pool's: Python joins those at exit, hung or not.
+    """
+
+    def __init__(self, record: LiveRecord, tries: int, loop: BackgroundLoop) -> None:
+        self.record = record
+        self.tries = tries
+        self.started = time.monotonic()
+        self.result: LiveRecord | None = None
+        self._loop = loop
+        self._abandoned = False
+        self._awaited: Future[Any] | None = None
+
+    def start(
+        self,
+        call: Callable[..., Any],
+        query: str,
+        inputs: Mapping[int, Any],
+        ended: Callable[["Attempt"], None],
+    ) -> None:
+        def work() -> None:
+            try:
+                output = self._call(call, query, inputs)
+                self.result = self.ending(output, hidden_error(as_text(output)))
+            except BaseException as error:  # an agent's sys.exit() must fail its step too
+                self.result = self.ending(None, describe(error))
+            ended(self)
+
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(work,), daemon=True).start()
+
+    def abandon(self) -> None:
+        """Cancel an async agent. A sync one cannot be stopped, so its result is ignored."""
+        self._abandoned = True
+        if self._awaited is not None:
+            self._awaited.cancel()
+
+    def ending(self, output: Any, error: str | None) -> LiveRecord:
+        return self.record.changed(
+            state="done" if error is None else "failed",
+            output=output,
+            error=None if error is None else clip(error, MAX_ERROR),
+            seconds=time.monotonic() - self.started,
+        )
+
+    def _call(self, call: Callable[..., Any], query: str, inputs: Mapping[int, Any]) -> Any:
+        step = self.record.step
+        if isinstance(call, ChoosesTools):
+            step = call.choose(query, step, inputs)
+            self.record = self.record.changed(tool=step.tool, args=step.args)
+        if self._abandoned:
+            return None  # the choice outlasted the time limit, so the tool must not act now
+        output = call(step, inputs)
+        if not inspect.isawaitable(output):
+            return output
+        self._awaited = self._loop.submit(output)
+        if self._abandoned:
+            self._awaited.cancel()
+        return self._awaited.result()
+
+
+def describe(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, SpinError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,54 @@
+"""The record of a step that is being executed, and its output as text."""
+
+from typing import Any
+
+import pydantic_core
+
+from spin_dspy.data.runs import StepRecord
+from spin_dspy.plan.steps import Step
+
+ENDED = ("done", "failed", "skipped")
+
+
+def as_text(value: Any) -> str:
+    """Write whatever an agent returned as text: JSON where it has such a form."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    try:
+        return pydantic_core.to_json(value, fallback=str).decode()
+    except ValueError:  # cycles, or bytes that are not text
+        return repr(value)
+
+
+def clip(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]} [cut: {len(text):,} characters in all]"
+
+
+class LiveRecord(StepRecord):
+    """`output` is the very object that the agent returned. `error` also says why it was skipped."""
+
+    output: Any = None
+
+    @classmethod
+    def of(cls, step: Step) -> "LiveRecord":
+        return cls(**{name: getattr(step, name) for name in Step.model_fields})
+
+    def changed(self, **fields: Any) -> "LiveRecord":
+        return self.model_copy(update=fields)
+
+    @property
+    def step(self) -> Step:
+        return Step(**{name: getattr(self, name) for name in Step.model_fields})
+
+    @property
+    def text(self) -> str:
+        return as_text(self.output)
+
+    def as_logged(self) -> StepRecord:
+        """The record as a log reader would give it, with its output as text."""
+        unset = self.output is None and self.state != "done"
+        return StepRecord(**{**dict(self), "output": None if unset else self.text})
