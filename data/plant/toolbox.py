@@ -1,0 +1,46 @@
+"""Each agent's tools with their schemas, callable in process. The MCP server wraps these."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from spin_dspy.data.plant import analytics_tools, failure_tools, sensor_tools
+from spin_dspy.data.plant.agents import ANALYTICS, FAILURES, ORDERS, SENSORS
+from spin_dspy.data.plant.assets import PlantError
+from spin_dspy.data.plant.order_tools import OrderBook
+
+
+class Tool:
+    """A typed function, described by its docstring and checked against its annotations."""
+
+    def __init__(self, function: Callable[..., str], read_only: bool = True) -> None:
+        self.name = function.__name__
+        self.description = inspect.getdoc(function)
+        self.read_only = read_only
+        self._checked: TypeAdapter[str] = TypeAdapter(function)
+        self.schema = self._checked.json_schema()
+        for argument in self.schema["properties"].values():
+            del argument["title"]  # it repeats the name, and a small model pays for every token
+
+    def call(self, arguments: Mapping[str, Any]) -> str:
+        """Return the tool's sentence, or raise `PlantError`."""
+        try:
+            return self._checked.validate_python(dict(arguments))
+        except ValidationError as error:
+            faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+            raise PlantError(f"Bad arguments for {self.name}. {'; '.join(faults)}.") from error
+
+
+def plant_tools() -> dict[str, dict[str, Tool]]:
+    """Return a fresh plant: the tools by agent and name, with only the seeded work orders."""
+    book = OrderBook()
+    readers = (book.list_work_orders, book.get_work_order, book.maintenance_totals)
+    tools = {
+        SENSORS: [Tool(function) for function in sensor_tools.TOOLS],
+        ANALYTICS: [Tool(function) for function in analytics_tools.TOOLS],
+        FAILURES: [Tool(function) for function in failure_tools.TOOLS],
+        ORDERS: [*map(Tool, readers), Tool(book.open_work_order, read_only=False)],
+    }
+    return {agent: {tool.name: tool for tool in listed} for agent, listed in tools.items()}
