@@ -1,0 +1,155 @@
+"""From files and folders of logs, in any mix of formats, to labelled runs."""
+
+import gc
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
+
+from spin_dspy.data.bundled_labels import apply_bundled
+from spin_dspy.data.label_matching import apply_outcomes
+from spin_dspy.data.readers import joins
+from spin_dspy.data.readers.collect import Collection, Skip
+from spin_dspy.data.readers.names import RunIndex, name_runs
+from spin_dspy.data.runs import Run
+from spin_dspy.errors import InputError
+
+if TYPE_CHECKING:
+    from datasets import Dataset, DatasetDict
+
+PathName: TypeAlias = str | os.PathLike[str]
+Source: TypeAlias = "PathName | Dataset | DatasetDict"
+
+LINES_SHOWN = 30  # of each kind, in a summary or an error
+FILES_APART = 10  # more files than this with one fault share a line
+NAMES_SHOWN = 3
+
+
+@dataclass
+class Logs:
+    """The runs that were read, and an account of everything else."""
+
+    runs: list[Run]
+    skipped: list[Skip] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    copies: list[str] = field(default_factory=list)  # logs left out as copies of another
+    ignored: list[str] = field(default_factory=list)  # files of types that are never logs
+
+    def summary(self) -> list[str]:
+        """Say what was read, what was skipped and why, and every warning."""
+        runs = self.runs
+        labelled = sum(run.outcome is not None for run in runs)
+        graded = sum(run.passed is not None for run in runs)
+        scenarios = _count(len({run.scenario for run in runs}), "scenario")
+        lines = [f"read {_count(len(runs), 'run')} of {scenarios}: {labelled:,} labelled"]
+        if graded:
+            lines[0] += f", {graded:,} with a logged grade"
+        sources = Counter(run.source for run in runs)
+        lines += _first([f"  {name}: {_count(count, 'run')}" for name, count in sources.items()])
+        for title, files in (("copies, counted once", self.copies), ("not logs", self.ignored)):
+            if files:
+                lines.append(f"{title}: {_some(files)}")
+        lines += _first([f"skipped {line}" for line in _skip_lines(self.skipped)])
+        return lines + _first([f"warning: {warning}" for warning in self.warnings])
+
+
+def read_logs(
+    paths: "Source | Iterable[Source]",
+    outcomes: PathName | Iterable[PathName] = (),
+    strict: bool = False,
+) -> Logs:
+    """Read files, folders (in depth) and Hugging Face datasets, and join what belongs together.
+
+    A later outcomes file overrides an earlier one, and any overrides a label in a log or a bundled
+    one. Raises `InputError` for a missing path, a faulty outcomes file, logs without a single run,
+    and with `strict` for any skip.
+    """
+    with _collector_paused():
+        collection = _collect(paths)
+        joins.join_artifact(collection)
+        collection.runs = joins.drop_copies(collection.runs)
+        joins.join_scenarios(collection)
+        name_runs(collection.runs)
+        index = RunIndex(collection.runs)
+        joins.join_grades(collection, index)
+        _check_skips(collection, strict)
+        apply_bundled(collection.runs)
+        for path in [outcomes] if isinstance(outcomes, str | os.PathLike) else outcomes:
+            collection.warnings += apply_outcomes(Path(path), index)
+        return Logs(
+            [found.run for found in collection.runs],
+            collection.skipped,
+            collection.warnings,
+            [collection.shown(copy.location) for f in collection.runs for copy in f.copies],
+            collection.ignored,
+        )
+
+
+def _collect(paths: "Source | Iterable[Source]") -> Collection:
+    collection = Collection()
+    single = isinstance(paths, str | os.PathLike | Mapping) or hasattr(paths, "features")
+    for position, source in enumerate([paths] if single else paths, 1):
+        name = "dataset" if position == 1 else f"dataset{position}"
+        if isinstance(source, str | os.PathLike):
+            collection.add_path(source)
+        elif hasattr(source, "num_columns") and isinstance(source, Mapping):
+            for part, dataset in source.items():
+                collection.add_dataset(f"{name}/{part}", dataset)
+        elif hasattr(source, "num_columns") and hasattr(source, "features"):
+            collection.add_dataset(name, source)
+        else:
+            raise InputError(f"logs must be paths or datasets, not {type(source).__name__}")
+    return collection
+
+
+def _check_skips(collection: Collection, strict: bool) -> None:
+    reasons = _first([f"  {line}" for line in _skip_lines(collection.skipped)])
+    if not collection.runs:
+        hint = ["  looked for .json, .jsonl, .parquet and .txt files, and saved datasets"]
+        raise InputError("\n".join(["no runs were found in the logs", *(reasons or hint)]))
+    if strict and reasons:
+        raise InputError("\n".join(["strict reading allows no skip:", *reasons]))
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes millions of objects and no cycles, so each collection would be wasted."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _skip_lines(skipped: Iterable[Skip]) -> list[str]:
+    """One line a file, but a folder full of one fault must not hide the other faults."""
+    alike = defaultdict(list)
+    for file, reason in skipped:
+        alike[os.path.dirname(file), reason].append(file)
+    lines = []
+    for (folder, reason), files in alike.items():
+        if len(files) <= FILES_APART:
+            lines += [f"{file}: {reason}" for file in files]
+        else:
+            names = _some([os.path.basename(file) for file in files])
+            lines.append(f"{len(files):,} files in {folder or '.'} ({names}): {reason}")
+    return lines
+
+
+def _some(names: Sequence[str]) -> str:
+    hidden = len(names) - NAMES_SHOWN
+    return ", ".join(names[:NAMES_SHOWN]) + (f" and {hidden:,} more" if hidden > 0 else "")
+
+
+def _first(lines: Sequence[str]) -> list[str]:
+    hidden = len(lines) - LINES_SHOWN
+    return [*lines[:LINES_SHOWN], *([f"  and {hidden:,} more"] if hidden > 0 else [])]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

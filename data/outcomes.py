@@ -1,0 +1,178 @@
+"""Outcomes files: where each run could have stopped, as JSON Lines or a spreadsheet's CSV."""
+
+import csv
+import hashlib
+import io
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from spin_dspy.data.readers.found import Record, Unreadable, id_text
+from spin_dspy.data.readers.sources import decode
+from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.errors import InputError
+from spin_dspy.files import MEGABYTE, read_text
+
+VERSION = 1
+MAX_FILE = 500 * MEGABYTE
+UNFILLED = "?"
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+_HEADER_WITHIN = 50  # rows, so that titles and notes may stand above it
+_SEPARATORS = ",;\t|"
+_NULLS = ("", "null", "none", "never", "nan", "na", "n/a", "-")
+_STEP = re.compile(r"(\d{1,9})(?:[.,]0+)?")
+# With the words that German, French, Spanish, Italian and Dutch spreadsheets save.
+_TRUE = ("", "true", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "waar")
+_FALSE = ("false", "no", "n", "0", "0.0", "falsch", "faux", "falso", "onwaar")
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """One row. `steps` and `plan_hash`, where given, must agree with the run's plan."""
+
+    run: str
+    outcome: Outcome
+    line: int
+    steps: int | None = None
+    plan_hash: str | None = None
+
+
+def plan_hash(run: Run) -> str:
+    """Hash a run's query and tasks, which are all that `covered_at` depends on."""
+    return text_hash([run.query, *(step.task for step in run.steps)])
+
+
+def text_hash(texts: Iterable[str]) -> str:
+    words = json.dumps([text.split() for text in texts])
+    # The letter in front keeps a spreadsheet from taking the hash for a number.
+    return "h" + hashlib.sha256(words.encode()).hexdigest()[:15]
+
+
+def read_outcomes(path: Path) -> list[Label]:
+    """Read the labels of a file, leaving out the rows of a sheet that nobody has filled in."""
+    labels = []
+    for line, row in read_rows(path):
+        try:
+            if label := _label(row, line):
+                labels.append(label)
+        except Unreadable as error:
+            raise InputError(f"{path}, line {line}: {error}") from error
+    return labels
+
+
+def read_rows(path: Path) -> Iterator[tuple[int, Record]]:
+    """Yield each row with its line, and with its keys spelled as ours are."""
+    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise InputError(f"{path}: a workbook; save the sheet as CSV UTF-8")
+    text = read_text(path, MAX_FILE)
+    if not text.strip():
+        return iter(())
+    is_json = re.match(r"\s*(\{|\[\s*[\[{\]])", text)
+    return _json_rows(path, text) if is_json else _csv_rows(path, text)
+
+
+def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+    is_list = text.lstrip().startswith("[")
+    for line, part in enumerate([text] if is_list else text.split("\n"), 1):
+        if not part.strip():
+            continue
+        try:
+            decoded = decode(part.removeprefix("\ufeff").encode())
+        except Unreadable as error:
+            raise InputError(f"{path}, line {line}: {error}") from error
+        for number, row in enumerate(decoded if isinstance(decoded, list) else [decoded], line):
+            if not isinstance(row, dict):
+                raise InputError(f"{path}, line {number}: not a JSON object")
+            yield number, {_column(key): value for key, value in row.items()}
+
+
+def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+    try:
+        for separator in _SEPARATORS:
+            reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+            for cells in islice(reader, _HEADER_WITHIN):
+                header = [_column(cell) for cell in cells]
+                if "run" in header and "covered_at" in header:
+                    _check_header(path, header)
+                    rows = ((reader.line_num, cells) for cells in reader)
+                    yield from _rows_under(path, header, rows)
+                    return
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: not valid CSV: {error}") from error
+    raise InputError(f"{path}: no header row with the columns `run` and `covered_at`")
+
+
+def _check_header(path: Path, header: list[str]) -> None:
+    for column in ("run", "covered_at", "answered_at"):
+        if header.count(column) > 1:
+            raise InputError(f"{path}: two columns are named `{column}`")
+
+
+def _rows_under(
+    path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]]
+) -> Iterator[tuple[int, Record]]:
+    # In a sheet for a person an empty cell is work not yet done. In an export it is null.
+    is_sheet = "plan" in header
+    for line, cells in rows:
+        if not "".join(cells).strip() or list(map(_column, cells)) == header:
+            continue
+        if "".join(cells[len(header) :]).strip():
+            raise InputError(f"{path}, line {line}: more cells than the header has columns")
+        row = dict(zip(header, cells, strict=False))
+        if is_sheet and not row.get("covered_at", "").strip():
+            row["covered_at"] = UNFILLED
+        name = row.get("run", "")
+        if name.startswith("'") and name[1:].lstrip(" ").startswith(FORMULA_STARTS):
+            row["run"] = name[1:]
+        yield line, row
+
+
+def _column(name: str) -> str:
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _label(row: Record, line: int) -> Label | None:
+    version = _step(row, "version") or VERSION
+    if version > VERSION:
+        raise Unreadable(f"version {version}, but this release reads {VERSION}: upgrade spin-dspy")
+    name = row.get("run")
+    name = id_text(name) if isinstance(name, str | int | float) else None
+    if name is None:
+        raise Unreadable("`run` is missing")
+    if "covered_at" not in row:
+        raise Unreadable("`covered_at` is missing; write null if no prefix covers the query")
+    if _cell(row, "covered_at") == UNFILLED:
+        return None
+    outcome = Outcome(
+        _step(row, "covered_at"),
+        _step(row, "answered_at"),
+        _sure(row),
+        str(row.get("labelled_by") or "").strip() or None,
+    )
+    return Label(name, outcome, line, _step(row, "steps"), _cell(row, "plan_hash") or None)
+
+
+def _cell(row: Record, column: str) -> str:
+    value = row.get(column)
+    return "" if value is None else str(value).strip().casefold()
+
+
+def _step(row: Record, column: str) -> int | None:
+    text = _cell(row, column)
+    if text in _NULLS or text == UNFILLED:
+        return None
+    match = _STEP.fullmatch(text)
+    if not match or int(match[1]) < 1:
+        raise Unreadable(f"`{column}` is {text[:40]!r}; write a whole number from 1, or none")
+    return int(match[1])
+
+
+def _sure(row: Record) -> bool:
+    text = _cell(row, "sure")
+    if text not in _TRUE and text not in _FALSE:
+        raise Unreadable(f"`sure` is {text[:40]!r}; write true or false")
+    return text in _TRUE

@@ -1,0 +1,103 @@
+"""What a reader finds in a file, before the joins. A reader raises `Unreadable` otherwise."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
+from pydantic_core import from_json
+
+from spin_dspy.data.runs import Run, Status
+
+MAX_STEPS = 1_000
+MAX_TEXT = 100_000  # characters in a query or a task; outputs may be longer
+
+Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+Id = str | int | float | None
+Record = dict[str, Any]
+
+STATUSES: dict[str, Status] = {
+    "accomplished": "accomplished",
+    "partially accomplished": "partially accomplished",
+    "not accomplished": "not accomplished",
+}
+
+
+class Unreadable(ValueError):
+    """A file or one of its rows is skipped. The message is the reason."""
+
+
+@dataclass(slots=True)
+class FoundRun:
+    run: Run
+    content: int  # a hash that copies of the log share
+    id: str | None = None
+    scenario_id: str | None = None  # joins grades only: ids collide between domains
+    group: str | None = None  # the minimal form's `scenario`, which joins paraphrases
+    path: str = ""  # absolute, with forward slashes
+    row: int | None = None  # its line or position, in a file that can hold many runs
+    copies: tuple["FoundRun", ...] = ()
+
+    @property
+    def location(self) -> str:
+        return self.path if self.row is None else f"{self.path}#{self.row}"
+
+
+@dataclass(frozen=True, slots=True)
+class FoundScenario:
+    question: str
+    expected: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class FoundGrade:
+    """A judge's verdict on a whole run. `passed` is `None` where the judge itself failed."""
+
+    passed: bool | None
+    run_id: str | None = None
+    scenario_id: str | None = None
+    file: str | None = None
+
+
+Found = FoundRun | FoundScenario | FoundGrade
+
+
+def content_hash(value: object) -> int:
+    """Hash what was decoded and not the bytes, so that a copy saved another way is still one."""
+    return hash(msgspec.json.encode(value))
+
+
+def id_text(value: Id) -> str | None:
+    """Give 7, 7.0 and "7" the same spelling."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() else None
+    return None if value is None else str(value).strip() or None
+
+
+def output_text(output: object) -> str | None:
+    """Turn a logged output into text, taking MCP's content blocks out of their wrapping."""
+    if output is None or isinstance(output, str):
+        return output
+    blocks = output if isinstance(output, list) else [output]
+    if blocks and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks):
+        return "\n".join(str(block.get("text", "")) for block in blocks)
+    return msgspec.json.encode(output).decode()
+
+
+def arguments(logged: Record | str | None) -> Record | None:
+    """Tool arguments, which providers and tables often hold as JSON text."""
+    if not isinstance(logged, str):
+        return logged
+    try:
+        decoded = from_json(logged)
+    except ValueError:
+        return None
+    return decoded if isinstance(decoded, dict) else None
+
+
+def check_size(query: str, step_count: int) -> None:
+    if not query or query.isspace():
+        raise Unreadable("the run has no question")
+    if step_count == 0:
+        raise Unreadable("the run has no steps")
+    if step_count > MAX_STEPS:
+        raise Unreadable(f"the run has {step_count:,} steps; the limit is {MAX_STEPS:,}")

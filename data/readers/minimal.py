@@ -1,0 +1,136 @@
+"""The minimal form: one JSON object a run, for logs from any agent."""
+
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from spin_dspy.data.readers.found import (
+    STATUSES,
+    FoundRun,
+    Id,
+    Record,
+    Text,
+    Unreadable,
+    arguments,
+    check_size,
+    content_hash,
+    id_text,
+    output_text,
+)
+from spin_dspy.data.runs import Outcome, Run, State, Status, StepRecord
+from spin_dspy.data.tool_errors import hidden_error
+
+FORMAT = "spin-run"
+VERSION = 1
+
+
+class _Step(Struct):
+    task: Text
+    agent: str | None = None
+    depends_on: list[int] | None = None
+    expected_output: str | None = None
+    tool: str | None = None
+    args: Record | str | None = None
+    output: Any = None
+    error: str | None = None
+    grade: str | None = None
+
+
+class _Run(Struct):
+    query: Text
+    steps: list[_Step]
+    id: Id = None
+    scenario: Id = None
+    source: str | None = None
+    synthetic: bool | None = None
+    already_cut: bool | None = None
+    answer: str | None = None
+    expected: str | None = None
+    covered_at: int | UnsetType | None = UNSET
+    answered_at: int | None = None
+    labelled: bool | None = None  # a table cannot leave out `covered_at` in some rows only
+
+
+def read_minimal(record: Record) -> FoundRun:
+    version = record.get("version")
+    if record.get("format") == FORMAT and version not in (None, VERSION, str(VERSION)):
+        raise Unreadable(
+            f"{FORMAT} version {version}, but this release reads version {VERSION}: "
+            "upgrade spin-dspy"
+        )
+    logged = msgspec.convert(record, _Run, strict=False)
+    check_size(logged.query, len(logged.steps))
+    run = Run(
+        logged.query,
+        [_record(number, step) for number, step in enumerate(logged.steps, 1)],
+        source=logged.source or "",
+        outcome=_outcome(logged),
+        already_cut=bool(logged.already_cut),
+        synthetic=bool(logged.synthetic),
+        answer=logged.answer,
+        expected=logged.expected,
+    )
+    run_id = id_text(logged.id)
+    content = content_hash((run_id, logged.source, logged.query, logged.steps, logged.answer))
+    return FoundRun(run, content, run_id, group=id_text(logged.scenario))
+
+
+def as_minimal(run: Run) -> Record:
+    """Give a run in the minimal form, ready for `json.dumps`."""
+    row: Record = {
+        "format": FORMAT,
+        "version": VERSION,
+        "id": run.name,
+        "query": run.query,
+        "scenario": run.scenario,
+        "source": run.source,
+        "synthetic": run.synthetic,
+        "already_cut": run.already_cut,
+        "steps": [
+            step.model_dump(include=set(_Step.__struct_fields__), exclude_none=True)
+            for step in run.steps
+        ],
+        "answer": run.answer,
+        "expected": run.expected,
+        "labelled": run.outcome is not None,
+    }
+    row = {key: value for key, value in row.items() if value not in (None, "")}
+    if run.outcome:
+        row |= {"covered_at": run.covered_at, "answered_at": run.answered_at}
+    return row
+
+
+def _record(number: int, step: _Step) -> StepRecord:
+    output = output_text(step.output)
+    error = step.error or hidden_error(output)
+    state: State = "failed" if error else "planned" if output is None else "done"
+    return StepRecord(
+        number=number,
+        task=step.task,
+        agent=step.agent or "",
+        depends_on=step.depends_on or [],
+        expected_output=step.expected_output or "",
+        tool=step.tool,
+        args=arguments(step.args),
+        state=state,
+        output=output,
+        error=error,
+        grade=_grade(number, step.grade) if step.grade else None,
+    )
+
+
+def _grade(number: int, logged: str) -> Status:
+    grade = STATUSES.get(logged) or STATUSES.get(logged.strip().casefold().replace("_", " "))
+    if grade is None:
+        raise Unreadable(f"step {number} has the grade {logged!r}; use {', '.join(STATUSES)}")
+    return grade
+
+
+def _outcome(logged: _Run) -> Outcome | None:
+    if logged.covered_at is UNSET or (logged.covered_at is None and logged.labelled is False):
+        return None
+    for name, step in (("covered_at", logged.covered_at), ("answered_at", logged.answered_at)):
+        if step is not None and not 1 <= step <= len(logged.steps):
+            raise Unreadable(f"{name} is {step}, but the plan has steps 1 to {len(logged.steps)}")
+    return Outcome(logged.covered_at, logged.answered_at)

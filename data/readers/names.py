@@ -1,0 +1,128 @@
+"""Naming runs and their folders, and finding a run again by a name."""
+
+import re
+from collections import Counter, defaultdict
+from functools import cached_property
+
+from spin_dspy.data.readers.artifact_layout import place_of
+from spin_dspy.data.readers.found import FoundRun
+
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
+
+
+def name_runs(runs: list[FoundRun]) -> None:
+    """Give each run the shortest name, and source, that no other has. Neither is absolute."""
+    file_depths: dict[str, int] = {}
+    folder_depths: dict[str, int] = {}
+    folders: dict[str, str] = {}
+    for found in runs:
+        path = found.path
+        if path not in folders:
+            place = place_of(path)
+            folders[path] = folder = place.folder if place else path.rpartition("/")[0] or path
+            file_depths[path] = 1 + path.count("/", len(folder))
+            folder_depths[folder] = 2 if place else 1
+    files = _unique_endings(file_depths)
+    sources = _unique_endings(folder_depths)
+    ids = Counter([_id_key(found.id) for found in runs if found.id and found.row])
+    for found in runs:
+        run = found.run
+        if found.row is None:
+            run.name = files[found.path]
+        elif found.id and ids[_id_key(found.id)] == 1:
+            run.name = found.id
+        else:
+            run.name = f"{files[found.path]}#{found.row}"
+        run.source = run.source or sources[folders[found.path]]
+
+
+class RunIndex:
+    """Look-ups that forgive what retyping changes: letter case, slashes, 7 for 007."""
+
+    def __init__(self, runs: list[FoundRun]) -> None:
+        self._runs = runs
+
+    def by_name(self, name: str) -> list[FoundRun]:
+        """Find the runs whose path ends with `name`, in whole parts, or else whose id it is."""
+        ending = _path_key(name)
+        folder, _, file_name = ending.rpartition("/")
+        candidates = self._by_file.get(file_name, {})
+        if folder:
+            paths = candidates.get(folder.rpartition("/")[2], [])
+        else:
+            paths = [entry for entries in candidates.values() for entry in entries]
+        matches = [found for path, found in paths if path.endswith(f"/{ending}")]
+        return _distinct(matches or self._by_id.get(_id_key(name), []))
+
+    def by_file_name(self, path: str) -> list[FoundRun]:
+        """Find a run by a path from another machine, using as little of it as tells runs apart."""
+        parts = _path_key(path).split("/")
+        matches = self.by_name(parts[-1])
+        for depth in range(2, len(parts) + 1):
+            if len(matches) < 2:
+                break
+            matches = self.by_name("/".join(parts[-depth:])) or matches
+        return matches
+
+    def by_ids(self, run_id: str | None, scenario_id: str | None) -> list[FoundRun]:
+        return self._by_id_pair.get((_id_key(run_id or ""), _id_key(scenario_id or "")), [])
+
+    @cached_property
+    def _by_file(self) -> dict[str, dict[str, list[tuple[str, FoundRun]]]]:
+        """File name, then its folder's name, to whole paths. A copy's path finds the original."""
+        index: dict[str, dict[str, list[tuple[str, FoundRun]]]] = defaultdict(dict)
+        for found in self._runs:
+            for log in (found, *found.copies):
+                for location in {log.path, log.location}:
+                    path = f"/{_path_key(location)}"
+                    *_, folder, file_name = path.rsplit("/", 2)
+                    index[file_name].setdefault(folder, []).append((path, found))
+        return index
+
+    @cached_property
+    def _by_id(self) -> dict[str, list[FoundRun]]:
+        index = defaultdict(list)
+        for found in self._runs:
+            if found.id:
+                index[_id_key(found.id)].append(found)
+        return index
+
+    @cached_property
+    def _by_id_pair(self) -> dict[tuple[str, str], list[FoundRun]]:
+        index = defaultdict(list)
+        for found in self._runs:
+            run_id, scenario_id = _id_key(found.id or ""), _id_key(found.scenario_id or "")
+            for pair in {(run_id, scenario_id), (run_id, ""), ("", scenario_id)} - {("", "")}:
+                index[pair].append(found)
+        return index
+
+
+def _unique_endings(depths: dict[str, int]) -> dict[str, str]:
+    """Shorten each path to its last `depth` parts, or to more where two would be the same."""
+    endings: dict[str, str] = {}
+    while depths:
+        tried = {path: "/".join(path.rsplit("/", n)[-n:]) for path, n in depths.items()}
+        endings |= tried
+        counts = Counter(tried.values())
+        if len(counts) == len(tried):
+            break
+        depths = {
+            path: depths[path] + 1
+            for path, ending in tried.items()
+            if counts[ending] > 1 and depths[path] < path.count("/")
+        }
+    return endings
+
+
+def _path_key(path: str) -> str:
+    parts = path.strip().replace("\\", "/").casefold().split("/")
+    return "/".join([part for part in parts if part not in ("", ".", "..")])
+
+
+def _id_key(name: str) -> str:
+    number = _WHOLE_NUMBER.fullmatch(name) if name[:1].isdigit() else None
+    return number[1] if number else name.casefold()
+
+
+def _distinct(runs: list[FoundRun]) -> list[FoundRun]:
+    return list({id(found): found for found in runs}.values())

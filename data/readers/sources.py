@@ -1,0 +1,118 @@
+"""Finding log files, and decoding JSON and JSON Lines within limits."""
+
+import codecs
+import os
+import stat
+from collections.abc import Iterator
+
+from pydantic_core import from_json
+
+from spin_dspy.data.readers.found import Unreadable
+from spin_dspy.files import MEGABYTE
+
+MAX_DOCUMENT = 500 * MEGABYTE  # one JSON file, or one line of JSON Lines, which is streamed
+
+Rows = Iterator[tuple[int | None, object]]
+"""Decoded records, each with its line or position. A bad row comes as its `Unreadable`."""
+
+
+def walk(folder: str, visited: set[str]) -> Iterator[str]:
+    """Yield a folder's files in depth, in order, and each saved Hugging Face dataset as one.
+
+    Hidden files and folders are left out. A folder that cannot be listed is yielded itself, so
+    that reading it reports the cause.
+    """
+    real = os.path.realpath(folder)
+    if real in visited:
+        return
+    visited.add(real)
+    try:
+        with os.scandir(folder) as listing:
+            is_folder = {entry.name: entry.is_dir() for entry in listing}
+    except OSError:
+        yield folder + "/"
+        return
+    if "dataset_info.json" in is_folder and "state.json" in is_folder:
+        yield folder + "/"
+        return
+    for name in sorted(is_folder):
+        if name.startswith(".") or name == "dataset_dict.json":
+            continue
+        if is_folder[name]:
+            yield from walk(f"{folder}/{name}", visited)
+        else:
+            yield f"{folder}/{name}"
+
+
+def json_rows(path: str) -> Rows:
+    """A JSON file holds one record, a list of them, or an evaluation's `results`."""
+    data = read_bytes(path, MAX_DOCUMENT)
+    try:
+        document = decode(data)
+    except Unreadable as error:
+        if "trailing characters" not in str(error) or not _starts_with_a_record(data):
+            raise
+        return line_rows(path)  # `Dataset.to_json` writes JSON Lines under any name
+    if isinstance(document, dict) and isinstance(document.get("results"), list):
+        document = document["results"] if "trajectory" not in document else document
+    return enumerate(document, 1) if isinstance(document, list) else iter([(None, document)])
+
+
+def line_rows(path: str) -> Rows:
+    _check_regular(path)
+    with open(path, "rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT + 1), b""), 1):
+            if len(line) > MAX_DOCUMENT:
+                raise Unreadable(f"line {number} is {_too_large(MAX_DOCUMENT)}")
+            line = line.removeprefix(codecs.BOM_UTF8)
+            if not line or line.isspace():
+                continue
+            try:
+                yield number, decode(line)
+            except Unreadable as error:
+                yield number, error
+
+
+def read_bytes(path: str, limit: int) -> bytes:
+    size = _check_regular(path)
+    if size > limit:
+        raise Unreadable(_too_large(limit))
+    with open(path, "rb", buffering=0) as file:
+        return file.read(size).removeprefix(codecs.BOM_UTF8)
+
+
+def decode(data: bytes) -> object:
+    """This parser takes the NaN that Python's writes, and stops at 200 levels of nesting."""
+    try:
+        return from_json(data, cache_strings="keys")
+    except ValueError as error:
+        if not data.strip():
+            raise Unreadable("the file is empty") from error
+        if "recursion limit" in str(error):
+            raise Unreadable("nested more deeply than the limit of 200 levels") from error
+        as_text(data)
+        raise Unreadable(f"not valid JSON: {error}") from error
+
+
+def as_text(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise Unreadable("not UTF-8 text; save it again as UTF-8") from error
+
+
+def _starts_with_a_record(data: bytes) -> bool:
+    first_line = data.lstrip().partition(b"\n")[0].rstrip()
+    return first_line.startswith(b"{") and first_line.endswith(b"}")
+
+
+def _check_regular(path: str) -> int:
+    """Return the size. Opening a pipe or a device could wait for ever."""
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise Unreadable("not a regular file")
+    return status.st_size
+
+
+def _too_large(limit: int) -> str:
+    return f"larger than the limit of {limit / MEGABYTE:g} MB"
