@@ -1,0 +1,78 @@
+"""The prompt format for the embedded model: few tokens, and a schema that decoding must follow."""
+
+import json
+from typing import Any
+
+import dspy
+import pydantic
+from dspy.adapters.base import Prompt
+from dspy.lm15 import Message
+from pydantic_core import to_jsonable_python
+
+DEFAULT_TEXT_LENGTH = 400
+DEFAULT_LIST_LENGTH = 8
+
+
+def bounded(schema: Any) -> Any:
+    """Give every text and list in a JSON Schema an end, since a small model can ramble for ever."""
+    if isinstance(schema, list):
+        return [bounded(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: bounded(part) for key, part in schema.items()}
+    if schema.get("type") == "string" and "enum" not in schema and "const" not in schema:
+        schema.setdefault("maxLength", DEFAULT_TEXT_LENGTH)
+    elif schema.get("type") == "array":
+        schema.setdefault("maxItems", max(DEFAULT_LIST_LENGTH, schema.get("minItems", 0)))
+    elif schema.get("type") == "object" and "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _text_field(signature: type[dspy.Signature]) -> tuple[str, str] | None:
+    """The name and pattern of a lone output that has a `text_pattern`. It is written bare."""
+    (name, field), *others = signature.output_fields.items()
+    pattern = field.json_schema_extra.get("text_pattern")
+    return (name, pattern) if pattern and not others else None
+
+
+def reply_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str, Any]:
+    if text_field := _text_field(signature):
+        return {"type": "string", "pattern": text_field[1]}
+    fields: dict[str, Any] = {
+        name: (signature.output_fields[name].rebuild_annotation(), ...) for name in names
+    }
+    return bounded(pydantic.create_model("Reply", **fields).model_json_schema())
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(to_jsonable_python(value), ensure_ascii=False)
+
+
+class CompactAdapter(dspy.Adapter):
+    """Inputs as `name: value` lines, outputs as one line of JSON."""
+
+    def format(
+        self, signature: type[dspy.Signature], demos: list[dict[str, Any]], inputs: dict[str, Any]
+    ) -> Prompt:
+        def question(values: dict[str, Any]) -> Message:
+            lines = [
+                f"{name}: {value if isinstance(value, str) else _as_json(value)}"
+                for name in signature.input_fields
+                if (value := values.get(name)) not in (None, "")
+            ]
+            return Message.user("\n".join(lines) or "-")
+
+        text_field = _text_field(signature)
+        messages = []
+        for demo in demos:
+            outputs = {name: demo[name] for name in signature.output_fields if name in demo}
+            known = {name: value for name, value in outputs.items() if value not in (None, "")}
+            answer = known[text_field[0]] if text_field else _as_json(known)
+            messages += [question(demo), Message.assistant(answer)]
+        return Prompt(system=signature.instructions, messages=(*messages, question(inputs)))
+
+    def parse(self, signature: type[dspy.Signature], completion: str) -> dict[str, Any]:
+        if text_field := _text_field(signature):
+            return {text_field[0]: completion}
+        return dspy.JSONAdapter().parse(signature, completion)

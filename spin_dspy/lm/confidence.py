@@ -1,0 +1,34 @@
+"""How sure a model is of a yes or no."""
+
+import math
+from typing import Any
+
+LOGPROB_OPTIONS = {"logprobs": True, "top_logprobs": 5}
+_WORDS = {"true": True, "false": False}
+
+
+def _truth(token: str) -> bool | None:
+    return _WORDS.get(token.strip(' \n\t":>').lower())
+
+
+def probability_true(prediction: Any, field: str = "") -> float | None:
+    """The probability of the first true-or-false token after `field`; None without logprobs."""
+    text = ""
+    for token in prediction.get("logprobs") or ():
+        if field in text and _truth(token.token) is not None:
+            chances = {other.token: math.exp(other.logprob) for other in (token, *token.top)}
+            yes = sum(chance for word, chance in chances.items() if _truth(word) is True)
+            no = sum(chance for word, chance in chances.items() if _truth(word) is False)
+            # An answer that is not among the alternatives has at most what they leave over.
+            rest = max(1 - sum(chances.values()), 1e-9)
+            return (yes or rest) / ((yes or rest) + (no or rest))
+        text += token.token
+    return None
+
+
+def stated_probability(answer: bool, confidence: float | None) -> float:
+    """A probability from a stated confidence. A no always stays below a yes."""
+    if confidence is None or not math.isfinite(confidence):
+        confidence = 0.5
+    share = min(max(confidence / 100 if confidence > 1 else confidence, 0.01), 0.99)
+    return 0.5 + share / 2 if answer else 0.5 - share / 2

@@ -1,0 +1,119 @@
+"""One checked, counted and resumable call to a model."""
+
+import os
+import re
+from dataclasses import asdict
+from typing import Any
+
+import dspy
+from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob
+from dspy.lm15 import Usage as TokenUsage
+from dspy.utils.exceptions import LMError, LMInvalidRequestError, LMTimeoutError
+
+from spin_dspy.errors import ModelError
+from spin_dspy.lm.usage import Usage, active_meters
+
+_SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+
+
+class BadReply(ModelError):
+    """The model is there, but this reply was cut off, withheld or not in the fields asked for."""
+
+
+def without_secrets(text: str, lm: Any) -> str:
+    """Providers quote a rejected key in their errors, which may end up in logs and traces."""
+    for name, value in (*os.environ.items(), *lm.kwargs.items()):
+        if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= 8:
+            text = text.replace(value, "[hidden]")
+    return re.sub(r"://[^/\s@]+@", "://", text)
+
+
+def as_outage(error: Exception, lm: Any) -> ModelError:
+    for cause in (error, error.__cause__):  # DSPy wraps the embedded engine's errors
+        if isinstance(cause, ModelError):
+            return cause
+    if isinstance(error, ImportError):
+        return ModelError(
+            f"{lm.model}: this provider needs the `litellm` extra of spin-dspy. "
+            f"For an OpenAI-compatible server, name the model hosted_vllm/{lm.model}"
+        )
+    what = "no reply in time" if isinstance(error, LMTimeoutError) else "the call failed"
+    detail = str(error).removeprefix(f"[{lm.model}] ").strip().split("\n")[0][:500]
+    return ModelError(f"{lm.model}: {what}: {without_secrets(detail, lm)}")
+
+
+def _stored(response: Response) -> dict[str, Any]:
+    return {
+        "text": response.text or "",
+        "tokens": [response.usage.input_tokens or 0, response.usage.output_tokens or 0],
+        "logprobs": [
+            [token.token, token.logprob, [[top.token, top.logprob] for top in token.top]]
+            for token in response.logprobs or ()
+        ],
+    }
+
+
+def _restored(record: dict[str, Any], model: str) -> Response:
+    logprobs = tuple(
+        TokenLogprob(token, logprob, top=tuple(TopLogprob(*pair) for pair in top))
+        for token, logprob, top in record["logprobs"]
+    )
+    usage = TokenUsage(*record["tokens"])
+    return Response(None, model, Message.assistant(record["text"]), "stop", usage, logprobs or None)
+
+
+class Exchange:
+    """Stands in for the model during one adapter call.
+
+    It caches in place of DSPy, whose cache ignores the endpoint and keeps bad replies for ever.
+    A reply is stored by `keep`, once it has parsed.
+    """
+
+    def __init__(self, lm: dspy.BaseLM) -> None:
+        self._lm = lm
+        self._fresh: list[tuple[dict[str, Any], dict[str, Any]]] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._lm, name)
+
+    def __call__(self, request: Request, **options: Any) -> Response:
+        meters = active_meters()
+        for meter in meters:
+            meter.admit()
+        prompt = [{"role": "system", "content": str(request.system or "")}]
+        prompt += [{"role": m.role, "content": m.text or ""} for m in request.messages]
+        key = {
+            "spin_reply": 1,
+            "model": request.model,
+            "endpoint": self._lm.kwargs.get("api_base"),
+            "prompt": prompt,
+            "config": repr(asdict(request.config)),
+            "rollout": repr(options.get("rollout_id", self._lm.kwargs.get("rollout_id"))),
+        }
+        record = dspy.cache.get(key) if self._lm.cache else None
+        cached = record is not None
+        response = _restored(record, request.model) if cached else self._send(request, options)
+        record = _stored(response)
+        for meter in meters:
+            meter.add(Usage(0, *record["tokens"], cached))
+            meter.last_exchange = (prompt, record["text"])
+        if response.finish_reason == "length":
+            raise BadReply(f"{request.model}: the reply was cut off at the token limit")
+        if response.finish_reason == "content_filter" or not record["text"]:
+            raise BadReply(f"{request.model}: the model refused to answer, or said nothing")
+        if not cached:
+            self._fresh.append((key, record))
+        return response
+
+    def keep(self) -> None:
+        if self._lm.cache:
+            for key, record in self._fresh:
+                dspy.cache.put(key, record)
+
+    def _send(self, request: Request, options: dict[str, Any]) -> Response:
+        try:
+            return self._lm(request, **{**options, "cache": False})
+        except LMInvalidRequestError as error:
+            raise BadReply(str(as_outage(error, self._lm))) from None
+        except LMError as error:
+            raise as_outage(error, self._lm) from None
