@@ -1,7 +1,6 @@
 """Serve one of the example plant's agents over MCP."""
 
 import argparse
-import json
 from typing import Any
 
 import anyio
@@ -32,7 +31,7 @@ def build_server(key: str) -> Server[Any]:
                 raise PlantError(f"There is no such tool. The tools are {', '.join(tools)}.")
             text, failed = tools[call.name].call(call.arguments or {}), False
         except PlantError as error:
-            text, failed = json.dumps({"error": str(error)}), True
+            text, failed = error.as_json(), True
         content = types.TextContent(type="text", text=text)
         return types.CallToolResult(content=[content], is_error=failed)
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -19,10 +20,18 @@ class Tool:
         self.name = function.__name__
         self.description = inspect.getdoc(function)
         self.read_only = read_only
-        self._checked: TypeAdapter[str] = TypeAdapter(function)
-        self.schema = self._checked.json_schema()
-        for argument in self.schema["properties"].values():
+        self._function = function
+
+    @cached_property
+    def _checked(self) -> TypeAdapter[str]:
+        return TypeAdapter(self._function)
+
+    @cached_property
+    def schema(self) -> dict[str, Any]:
+        schema = self._checked.json_schema()
+        for argument in schema["properties"].values():
             del argument["title"]  # it repeats the name, and a small model pays for every token
+        return schema
 
     def call(self, arguments: Mapping[str, Any]) -> str:
         """Return the tool's sentence, or raise `PlantError`."""

@@ -1,0 +1,80 @@
+"""Rebuild the synthetic sample by executing its plans on the example plant."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from spin_dspy.data.plant.agents import PLANT_AGENTS
+from spin_dspy.data.plant.assets import PlantError
+from spin_dspy.data.plant.scenarios import WrittenPlan, written_plans
+from spin_dspy.data.plant.toolbox import plant_tools
+from spin_dspy.data.readers.minimal import as_minimal
+from spin_dspy.data.runs import Outcome, Run, StepRecord
+from spin_dspy.data.sample import SAMPLE
+from spin_dspy.execution.executor import execute
+from spin_dspy.files import write_text
+from spin_dspy.plan.steps import Step
+
+
+def sample_text() -> str:
+    """Return what sample.jsonl should hold."""
+    runs = (
+        _labelled_run(plan, position)
+        for _, plans in groupby(written_plans(), key=lambda plan: plan.scenario)
+        for position, plan in enumerate(plans, 1)
+    )
+    return "".join(json.dumps(as_minimal(run), ensure_ascii=False) + "\n" for run in runs)
+
+
+def _labelled_run(plan: WrittenPlan, position: int) -> Run:
+    records = _execute(plan)
+    covered_at, answered_at = plan.marked("*"), plan.marked("!")
+    if answered_at is None and all(r.grade == "accomplished" for r in records[:covered_at]):
+        answered_at = covered_at
+    scenario = f"sample-{plan.scenario:03}"
+    return Run(
+        plan.query,
+        records,
+        name=f"{scenario}-{position}",
+        source="synthetic sample",
+        scenario=scenario,
+        outcome=Outcome(covered_at, answered_at),
+        synthetic=True,
+    )
+
+
+def _execute(plan: WrittenPlan) -> list[StepRecord]:
+    """Run a plan on a fresh plant. A step is accomplished if the right call succeeded."""
+    tools = plant_tools()
+
+    def call(step: Step, inputs: Mapping[int, Any]) -> str:
+        for value, number in plan.steps[step.number - 1].borrowed.items():
+            if value.lower() not in inputs[number].lower():
+                raise LookupError(f"step {number} did not find {value}")
+        try:
+            return tools[step.agent][step.tool or ""].call(step.args or {})
+        except PlantError as error:
+            return error.as_json()
+
+    agents = [replace(agent, call=call) for agent in PLANT_AGENTS]
+    # One step at a time, so that new work orders get the same numbers in every rebuild.
+    run = execute([written.step for written in plan.steps], agents, concurrency=1, retries=0)
+    records = []
+    for record, written in zip(run.steps, plan.steps, strict=True):
+        if record.state == "failed" and record.output is None:
+            raise ValueError(f"a plan for {plan.query!r} is faulty: {record.error}")
+        right = record.state == "done" and record.args == written.meant
+        changes: dict[str, Any] = {"grade": "accomplished" if right else "not accomplished"}
+        if record.state == "skipped":
+            changes = {"error": None}  # a reader would take the reason for a tool's failure
+        records.append(record.model_copy(update=changes))
+    return records
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        sys.exit(f"usage: python -m spin_dspy.rebuild_sample\n{__doc__}")
+    write_text(SAMPLE, sample_text())
