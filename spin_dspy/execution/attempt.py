@@ -38,7 +38,10 @@ class BackgroundLoop:
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def wait() -> Any:
-            return await awaitable
+            try:
+                return await awaitable
+            except (SystemExit, KeyboardInterrupt) as error:  # either would end the whole loop
+                raise SpinError(describe(error)) from error
 
         with self._lock:
             if self._thread is None:

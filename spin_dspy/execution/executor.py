@@ -1,37 +1,75 @@
 """Execute a plan with the caller's agents. No model is involved."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from spin_dspy.data.runs import Run
+from spin_dspy.data.readers.journal import EndEvent, Header
 from spin_dspy.errors import InputError
-from spin_dspy.execution.records import LiveRecord
+from spin_dspy.execution.journal import Confirm, new_journal, resumed_journal
+from spin_dspy.execution.records import LiveRecord, LiveRun
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
-from spin_dspy.plan.agents import Agent, Agents, as_agents
+from spin_dspy.plan.agents import Agent, as_agents
+from spin_dspy.plan.mend import mend
 from spin_dspy.plan.steps import Plan, Step
 
 
 def execute(
     plan: Plan | Iterable[Step] | str,
-    agents: Agents,
+    agents: Iterable[Any],
     *,
     query: str = "",
     concurrency: int = Limits.concurrency,
     timeout: float | None = Limits.timeout,
     retries: int = Limits.retries,
     on_step: OnStep | None = None,
-) -> Run:
-    """Run independent steps side by side. A step that fails is recorded, and does not raise."""
-    limits = Limits(concurrency, timeout, retries)
-    by_name = {agent.name: agent for agent in as_agents(agents)}
-    if isinstance(plan, str):
-        from spin_dspy.plan.mend import mend
+    journals: str | Path | None = None,
+    resume: str | Path | None = None,
+    confirm: Confirm | None = None,
+) -> LiveRun:
+    """Run independent steps side by side. A step that fails is recorded, and does not raise.
 
+    With a `journals` folder the run can be taken up again, by passing its id as `resume`.
+    """
+    limits = Limits(concurrency, timeout, retries)
+    by_name = callable_agents(agents)
+    if isinstance(plan, str):
         plan = mend(plan, by_name.values())
     steps = plan.steps if isinstance(plan, Plan) else list(plan)
     check_runnable(steps, by_name)
-    with Scheduler(query, map(LiveRecord.of, steps), by_name, limits, [on_step]) as scheduler:
-        scheduler.run(scheduler.records)
-    return Run(query, list(scheduler.records.values()))
+    steps = [LiveRecord.of(step).step for step in steps]  # a record's old output is left behind
+    header = Header(query=query, plan=Plan(steps=steps), kept=[step.number for step in steps])
+    with resumed_journal(journals, resume) if resume else new_journal(journals, header) as journal:
+        if resume and journal.history.steps != steps:
+            raise InputError(f"run {journal.id} had another plan, so this one cannot resume it")
+        records = journal.restore(by_name, confirm)
+        with Scheduler(query, records, by_name, limits, [journal.add_step, on_step]) as scheduler:
+            scheduler.run(scheduler.records)
+        if journal.history.end is None:
+            journal.add(EndEvent())
+    return LiveRun(query, list(scheduler.records.values()), id=journal.id, journal=journal.path)
+
+
+def callable_agents(agents: Iterable[Any]) -> dict[str, Agent]:
+    """The agents by name, with DSPy's tools and modules made into agents."""
+    if isinstance(agents, str | Mapping) or not isinstance(agents, Iterable):
+        raise InputError("agents must be a list of Agent(name, description, call)")
+    by_name: dict[str, Agent] = {}
+    for agent in as_agents([_adapted(agent) for agent in agents]):
+        if by_name.setdefault(agent.name, agent) is not agent:
+            raise InputError(f"two agents are named {agent.name!r}; give each its own name")
+    return by_name
+
+
+def _adapted(agent: Any) -> Any:
+    held = agent.call if isinstance(agent, Agent) else agent
+    # Told by the class's origin, so that plain agents never wait for DSPy to load.
+    is_dspy = any(base.__module__.startswith("dspy.") for base in type(held).__mro__)
+    if not is_dspy and not (isinstance(agent, Agent) and isinstance(held, list | tuple)):
+        return agent
+    from spin_dspy.execution.dspy_agents import from_dspy
+
+    return from_dspy(agent)
 
 
 def check_runnable(steps: Sequence[Step], agents: Mapping[str, Agent]) -> None:

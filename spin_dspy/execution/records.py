@@ -1,10 +1,12 @@
-"""The record of a step that is being executed, and its output as text."""
+"""The records of a run that is being executed, and their outputs as text."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pydantic_core
 
-from spin_dspy.data.runs import StepRecord
+from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.plan.steps import Step
 
 ENDED = ("done", "failed", "skipped")
@@ -52,3 +54,14 @@ class LiveRecord(StepRecord):
         """The record as a log reader would give it, with its output as text."""
         unset = self.output is None and self.state != "done"
         return StepRecord(**{**dict(self), "output": None if unset else self.text})
+
+
+@dataclass(slots=True)
+class LiveRun(Run):
+    """An executed run. Only `Spin.run` sets the fields after `journal`."""
+
+    id: str = ""
+    journal: Path | None = None
+    question: str | None = None  # what the query lacks; nothing was planned or run
+    cites: list[int] = field(default_factory=list)  # the steps that the answer rests on
+    found: bool = False  # otherwise the answer says that none was found

@@ -1,0 +1,161 @@
+"""Journals: JSON Lines that a run writes as it goes. The first line holds the plan."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from spin_dspy.data.runs import Run, State, StepRecord
+from spin_dspy.errors import InputError
+from spin_dspy.files import MEGABYTE, read_text
+from spin_dspy.plan.steps import Plan, Step
+
+FORMAT = "spin-journal"
+VERSION = 1
+MAX_BYTES = 500 * MEGABYTE
+
+
+class Header(BaseModel):
+    """The whole plan, and the numbers of the steps that were kept before any of it ran."""
+
+    format: str = FORMAT
+    version: int = VERSION
+    query: str
+    plan: Plan
+    kept: list[int]
+    stop_early: bool = False
+    synthetic: bool = False
+
+
+class StepEvent(BaseModel):
+    event: Literal["step"] = "step"
+    number: int
+    state: State
+    tool: str | None = None
+    args: dict[str, Any] | None = None
+    output: Any = None
+    error: str | None = None
+    seconds: float | None = None
+
+
+class FallbackEvent(BaseModel):
+    event: Literal["fallback"] = "fallback"
+    steps: list[Step]  # numbered on from the run's last step
+
+
+class StopEvent(BaseModel):
+    event: Literal["stop"] = "stop"
+    reason: str
+
+
+class EndEvent(BaseModel):
+    event: Literal["end"] = "end"
+    answer: str | None = None
+    cites: list[int] = []  # none where no answer was found
+
+
+Event = StepEvent | FallbackEvent | StopEvent | EndEvent
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+@dataclass
+class History:
+    """What a journal says so far."""
+
+    header: Header
+    latest: dict[int, StepEvent] = field(default_factory=dict)
+    fallbacks: list[FallbackEvent] = field(default_factory=list)
+    stop: StopEvent | None = None
+    end: EndEvent | None = None
+
+    def add(self, event: Event) -> None:
+        match event:
+            case StepEvent():
+                self.latest[event.number] = event
+            case FallbackEvent():
+                self.fallbacks.append(event)
+            case StopEvent():
+                self.stop = event
+            case EndEvent():
+                self.end = event
+
+    @property
+    def steps(self) -> list[Step]:
+        added = [step for fallback in self.fallbacks for step in fallback.steps]
+        return [*self.header.plan.steps, *added]
+
+    def fields_of(self, step: Step) -> dict[str, Any]:
+        """The fields of a step's record, as of its latest event."""
+        latest = dict(self.latest.get(step.number, {}))
+        latest.pop("event", None)
+        return {**dict(step), **latest}
+
+    @property
+    def already_cut(self) -> bool:
+        """Whether a stop or a fallback kept any of the plan from running."""
+        kept = set(self.header.kept)
+        pending = any(s.number not in kept and s.number not in self.latest for s in self.steps)
+        replanned = any(fallback.steps for fallback in self.fallbacks)
+        return pending or replanned or self.stop is not None
+
+
+def read_history(path: Path) -> History:
+    """Read a journal. A last line that a crash tore is left out."""
+    lines = read_text(path, MAX_BYTES).split("\n")
+    history = None
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if number == len(lines):
+                break
+            raise InputError(f"{path}, line {number}: not JSON") from error
+        try:
+            if history is None:
+                history = History(_header(path, fields))
+            else:
+                history.add(_EVENT.validate_python(fields))
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"])) or "entry"
+            raise InputError(f"{path}, line {number}: {place}: {first['msg']}") from error
+    if history is None:
+        raise InputError(f"{path}: the journal holds no plan")
+    return history
+
+
+def _header(path: Path, fields: Any) -> Header:
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise InputError(f'{path}: not a journal: its first line lacks "format": "{FORMAT}"')
+    if fields.get("version") != VERSION:
+        raise InputError(
+            f"{path}: journal version {fields.get('version')!r}, but this spin-dspy reads "
+            f"version {VERSION}; upgrade it"
+        )
+    return Header.model_validate(fields)
+
+
+def read_journal(path: Path) -> Run:
+    """The run as a log: steps are numbered by position, and outputs are text."""
+    history = read_history(path)
+    position = {step.number: place for place, step in enumerate(history.steps, 1)}
+    records = []
+    for step in history.steps:
+        fields = history.fields_of(step)
+        if not isinstance(fields.get("output"), str | None):
+            fields["output"] = json.dumps(fields["output"], ensure_ascii=False)
+        fields["number"] = position[step.number]
+        fields["depends_on"] = [position[n] for n in step.depends_on if n in position]
+        records.append(StepRecord(**fields))
+    return Run(
+        history.header.query,
+        records,
+        name=path.name,
+        already_cut=history.already_cut,
+        synthetic=history.header.synthetic,
+        answer=history.end.answer if history.end else None,
+    )

@@ -1,0 +1,69 @@
+"""An agent made of tools: for each step it settles a tool and its arguments, and calls it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spin_dspy.errors import SpinError
+from spin_dspy.execution.records import as_text, clip
+from spin_dspy.modules.tool import Tool
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.steps import Step
+
+MAX_DESCRIPTION = 600
+# How planners stand in for an earlier step's output: {step_1}, #S1 or <asset id>.
+_PLACEHOLDER = re.compile(r'\{\{?\s*step_?\d+|#S\d+|"<[^<>"]+>"', re.IGNORECASE)
+
+
+class ToolCaller:
+    """The `call` of an agent with tools."""
+
+    def __init__(self, tools: Sequence[Tool]) -> None:
+        self.tools = {tool.name: tool for tool in tools}
+
+    def choose(self, query: str, step: Step, inputs: Mapping[int, Any]) -> Step:
+        """Take the plan's own tool and arguments where they are complete; else ask the model."""
+        if (step.tool or "").lower() == "none":
+            return step
+        named = self.tools.get(step.tool or "")
+        args = step.args or {}
+        given = named and (step.args is not None or not named.arguments)
+        if named and given and not named.problems(args) and not _PLACEHOLDER.search(as_text(args)):
+            return step.model_copy(update={"args": args})
+        from spin_dspy.modules.tool_picker import ToolPicker
+
+        picked = ToolPicker()(
+            query=query,
+            task=step.task,
+            tools=[named] if named else list(self.tools.values()),
+            inputs={number: as_text(output) for number, output in inputs.items()},
+        )
+        return step.model_copy(update={"tool": picked.tool, "args": picked.args})
+
+    def only_reads(self, tool: str) -> bool:
+        return tool in self.tools and self.tools[tool].read_only
+
+    def __call__(self, step: Step, inputs: Mapping[int, Any]) -> Any:
+        if step.tool is None:
+            step = self.choose("", step, inputs)
+        if (step.tool or "").lower() == "none":
+            # A step with no tool adds nothing, so it hands on what it was given.
+            return "\n".join(map(as_text, inputs.values()))
+        if step.tool not in self.tools:
+            raise SpinError(f"{step.agent} has no tool {step.tool!r}")
+        tool, args = self.tools[step.tool], step.args or {}
+        if problems := tool.problems(args):
+            raise SpinError(f"{tool.name} was not called: {'; '.join(problems)}")
+        return tool.call(args)
+
+
+def tool_agent(name: str, description: str | None, tools: Sequence[Tool]) -> Agent:
+    """With no description, the planner gets the first line of each tool's."""
+    summaries = (f"{tool.name}: {tool.description.strip().partition(chr(10))[0]}" for tool in tools)
+    return Agent(
+        name,
+        clip(" ".join((description or " ".join(summaries)).split()), MAX_DESCRIPTION),
+        ToolCaller(tools),
+        side_effects=not all(tool.read_only for tool in tools),
+        tools={tool.name: tool.schema for tool in tools},
+    )
