@@ -36,8 +36,8 @@ ACTIONS = {
     **{
         name: Action(
             "compare_assets",
-            "the asset with the {extreme} {sensor} {period} among {group}",
-            ("Find {result}", "Compare {group} to find the {extreme} {sensor} {period}"),
+            "the asset with the {extreme} average {sensor} {period} among {group}",
+            ("Find {result}", "Compare {group} to find the {extreme} average {sensor} {period}"),
             {"extreme": extreme},
         )
         for name, extreme in (("most", "highest"), ("least", "lowest"))
@@ -107,7 +107,7 @@ AGAIN = {
 def phrase(argument: str, value: str, found_in: int | None) -> str:
     """Word an argument for a task. One that an earlier step finds is named by that step."""
     if found_in:
-        noun = {"sensor": "reading", "failure": "failure mode", "number": "work order"}
+        noun = {"sensor": "signal", "failure": "failure mode", "number": "work order"}
         article = "" if argument == "sensor" else "the "
         return f"{article}{noun.get(argument, argument)} named in #S{found_in}"
     match argument, value:
