@@ -55,7 +55,7 @@ class EmbeddedMemory:
 
     def _ranked(self, vector: np.ndarray) -> Iterator[LoggedStep]:
         distances = -(self._vectors @ vector)
-        # Texts that differ only in letter case have one embedding, and so count as a tie.
+        # Texts that differ only past the encoder's length limit tie, up to rounding.
         tied: list[LoggedStep] = []
         previous = -np.inf
         for row in np.argsort(distances):

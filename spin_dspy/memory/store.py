@@ -24,8 +24,7 @@ class LoggedStep:
 
     def digest(self) -> bytes:
         """The step's identity. Every store breaks ties by it, whatever the order of adding."""
-        fields = [self.task, self.agent, self.outcome, self.status, self.scenario]
-        return hashlib.sha256(json.dumps(fields).encode()).digest()[:16]
+        return digest_of(self.task, self.agent, self.outcome, self.status, self.scenario)
 
 
 class Memory(Protocol):
@@ -42,9 +41,13 @@ class Memory(Protocol):
     def __len__(self) -> int: ...
 
 
+def digest_of(*texts: str | None) -> bytes:
+    return hashlib.sha256(json.dumps(texts).encode()).digest()[:16]
+
+
 def search_text(task: str, agent: str) -> str:
-    """The text whose embedding stands for a step."""
-    return f"{task} ({agent})"
+    """The text whose embedding stands for a step. The encoder ignores case and spacing."""
+    return " ".join(f"{task} ({agent})".lower().split())
 
 
 def logged_steps(runs: Iterable[Run]) -> list[LoggedStep]:
