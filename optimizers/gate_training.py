@@ -1,16 +1,19 @@
 """Fit the gate, and score runs with gates that did not see them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
 
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
-from spin_dspy.modules.gate.features import prefix_features
-from spin_dspy.modules.gate.gate import Gate
+from spin_dspy.errors import InputError
+from spin_dspy.modules.gate.familiarity import subject
+from spin_dspy.modules.gate.features import describe
+from spin_dspy.modules.gate.gate import MAX_STEPS, Gate
 from spin_dspy.modules.gate.outputs import OutputGate
+from spin_dspy.optimizers.gate_examples import examples_from, sample
+from spin_dspy.optimizers.gate_fitting import fit_familiarity, fit_scorer
 
 FOLDS = 5
 
@@ -22,26 +25,72 @@ class Scored(NamedTuple):
     scores: list[float]
     unfamiliar: bool
 
+    @property
+    def trusted_scores(self) -> list[float]:
+        """The scores to cut and calibrate on: zeros, which never stop, for an unfamiliar plan."""
+        return [0.0] * len(self.scores) if self.unfamiliar else self.scores
+
+
+class GateTrainer:
+    """Describes the runs once, then fits any number of gates, each without some scenarios."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self.runs = sample(runs)
+        _require_both_classes(self.runs)
+        self._examples = examples_from(self.runs)
+        self._features = [describe(e.query, e.steps).rows for e in self._examples]
+        self._subjects = np.array([subject(run.query, run.steps[:MAX_STEPS]) for run in self.runs])
+
+    def fit(self, held_out: Collection[str] = ()) -> Gate:
+        """Fit a gate to which nothing from the held-out scenarios contributes."""
+        examples = [i for i, e in enumerate(self._examples) if e.scenarios.isdisjoint(held_out)]
+        runs = [i for i, run in enumerate(self.runs) if run.scenario not in held_out]
+        if not examples:
+            raise InputError("the gate needs labelled plans of two or more steps in more scenarios")
+        return Gate(
+            scorer=fit_scorer(
+                [self._examples[i] for i in examples], [self._features[i] for i in examples]
+            ),
+            familiarity=fit_familiarity([self.runs[i] for i in runs], self._subjects[runs]),
+        )
+
+    def out_of_fold(self, held_out: Collection[str] = ()) -> list[Scored]:
+        """Score the runs that are not held out, each with a gate fitted to the other folds."""
+        runs = [run for run in self.runs if run.scenario not in held_out]
+        folds = {run.scenario: fold_of(run.scenario, FOLDS) for run in runs}
+        gates = {
+            fold: self.fit({*held_out, *(name for name in folds if folds[name] == fold)})
+            for fold in set(folds.values())
+        }
+        return [score(gates[folds[run.scenario]], run) for run in runs]
+
+
+def score(gate: Gate, run: Run) -> Scored:
+    unfamiliar = gate.unfamiliar(run.query, run.steps) is not None
+    return Scored(run, gate.scores(run.query, run.steps), unfamiliar)
+
 
 def fit_gate(runs: Sequence[Run]) -> Gate:
-    """Fit a gate to the labelled runs."""
-    runs = [run for run in runs if run.outcome and len(run.steps) > 1]
-    rows = np.vstack([prefix_features(run.query, run.steps) for run in runs])
-    covers = [k >= (r.covered_at or len(r.steps)) for r in runs for k in range(1, len(r.steps))]
-    model = LogisticRegression(max_iter=500).fit(rows, covers)
-    return Gate(weights=model.coef_[0].tolist(), bias=model.intercept_[0])
+    """Fit a gate to the labelled runs, or to a sample of very many."""
+    return GateTrainer(runs).fit()
 
 
 def out_of_fold(runs: Sequence[Run]) -> list[Scored]:
-    """Score each labelled run with a gate fitted to the other folds."""
-    runs = [run for run in runs if run.outcome]
-    gates = [fit_gate([r for r in runs if fold_of(r.scenario, FOLDS) != f]) for f in range(FOLDS)]
-    return [
-        Scored(run, gates[fold_of(run.scenario, FOLDS)].scores(run.query, run.steps), False)
-        for run in runs
-    ]
+    """Score the labelled runs in order, or a sample of very many, by cross-validation."""
+    return GateTrainer(runs).out_of_fold()
 
 
 def fit_output_gate(runs: Sequence[Run], risk: float = 0.05) -> OutputGate | None:
     """Fit the decision on real outputs, or return `None` where the labels are too few."""
     return None
+
+
+def _require_both_classes(runs: Sequence[Run]) -> None:
+    if not any(run.covered_at and run.covered_at < len(run.steps) for run in runs):
+        raise InputError(
+            "the gate cannot learn where to stop: no labelled plan has a step after its covered_at"
+        )
+    if all(run.covered_at == 1 or len(run.steps) == 1 for run in runs):
+        raise InputError(
+            "the gate cannot learn when to go on: no labelled plan needs more than its first step"
+        )

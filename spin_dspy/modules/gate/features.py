@@ -1,21 +1,175 @@
-"""What the gate sees of each prefix."""
+"""What the gate sees of each step: how it relates to the query and to the steps around it.
+
+No feature knows a particular word, asset or agent. Changing one changes the meaning of saved
+weights, so `Gate.version` must change with it.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from spin_dspy.lm.embeddings import embed
+from spin_dspy.lm.embeddings import DIMENSIONS, embed
+from spin_dspy.modules.gate.words import Words, clauses, content_words, opening
 from spin_dspy.plan.steps import Step
 
+MEASUREMENTS = 41  # the leading columns; the rest are three embeddings
+WIDTH = MEASUREMENTS + 3 * DIMENSIONS
+NEAR_COPY = 0.8  # the cosine above which a task begins to look like a repeat
 
-def prefix_features(query: str, steps: Sequence[Step]) -> np.ndarray:
-    """Return a row for each prefix shorter than the plan."""
-    vectors = embed([query, *(step.task for step in steps)])
-    asked, tasks = vectors[0], vectors[1:]
-    near = tasks @ asked
-    kept = np.maximum.accumulate(near)[:-1]
-    rest = np.maximum.accumulate(near[::-1])[::-1][1:]
-    position = np.minimum(np.arange(1, len(steps)), 5) / 5
+
+class Features(NamedTuple):
+    rows: np.ndarray  # one for each step
+    lacks_identifier: np.ndarray  # for each step: only a later one names some id of the query
+
+
+def describe(query: str, steps: Sequence[Step]) -> Features:
+    """Compute the features of a plan that has at least one step."""
+    tasks = [step.task for step in steps]
+    results = [step.expected_output or step.task for step in steps]
+    # One call for all the words, and one for all the sentences, is far quicker than many.
+    embed([word for text in (query, *tasks, *results) for word in content_words(text)])
+    vectors = embed([query, *tasks, *results])
+    query_vector, task_vectors, result_vectors = np.split(vectors, [1, 1 + len(steps)])
+
+    asked = Words(query)
+    task_words = [Words(task) for task in tasks]
+    mentions = np.array([asked.found_in(words) for words in task_words])
+    columns = [
+        _word_coverage(mentions, importance=asked.vectors @ query_vector[0]),
+        _clause_coverage(task_vectors @ embed(clauses(query)).T),
+        _own_words(asked, task_words),
+        _promised_results(asked, [Words(result) for result in results]),
+        _repetition(task_vectors),
+        _structure(steps),
+        task_vectors,
+        embed([opening(task) for task in tasks]),
+        result_vectors,
+    ]
+    lacking = (_still_to_come(mentions) * asked.is_identifier).any(axis=1)
+    return Features(np.hstack(columns, dtype=np.float32), lacking)
+
+
+def _word_coverage(mentions: np.ndarray, importance: np.ndarray) -> np.ndarray:
+    """How much of the query this step mentions, adds, leaves to later steps and leaves open."""
+    importance = np.maximum(importance, 0.02)
+    importance /= importance.sum()
+    added, to_come = _added(mentions), _still_to_come(mentions)
+    left_open = 1 - _best_so_far(mentions)
     return np.column_stack(
-        [position, 3 * kept, 3 * rest, tasks[:-1] * asked * 10, tasks[:-1], tasks[1:]]
+        [
+            mentions.mean(axis=1),
+            mentions @ importance,
+            np.log1p(added.sum(axis=1)),
+            np.sqrt(added @ importance),
+            np.log1p(to_come.sum(axis=1)),
+            np.sqrt(to_come @ importance),
+            left_open.mean(axis=1),
+            left_open @ importance,
+        ]
     )
+
+
+def _clause_coverage(likeness: np.ndarray) -> np.ndarray:
+    """The same by clause, so that the short second half of a query counts as much as the first."""
+    behind_best = likeness - likeness.max(axis=0)
+    return np.column_stack(
+        [
+            likeness.max(axis=1),
+            _added(likeness).max(axis=1),
+            _still_to_come(likeness).max(axis=1),
+            _best_so_far(likeness).min(axis=1),
+            behind_best.max(axis=1),
+            behind_best[:, -1],
+        ]
+    )
+
+
+def _own_words(asked: Words, task_words: Sequence[Words]) -> np.ndarray:
+    """Where a task's words come from: the query, an earlier task, or neither."""
+    rows = []
+    for position, words in enumerate(task_words):
+        requested = words.found_in(asked)
+        said = np.zeros_like(requested)
+        for earlier in task_words[:position]:
+            said = np.maximum(said, words.found_in(earlier))
+        unasked = 1 - np.maximum(requested, said)
+        rows.append(
+            [
+                requested.mean(),
+                requested[0],
+                requested[:3].mean(),
+                said.mean(),
+                unasked.mean(),
+                np.log1p(unasked.sum()),
+                requested @ (1 - said) / ((1 - said).sum() + 0.5),
+            ]
+        )
+    return np.array(rows)
+
+
+def _promised_results(asked: Words, result_words: Sequence[Words]) -> np.ndarray:
+    """How well the step's expected output matches the query."""
+    requested = [words.found_in(asked) for words in result_words]
+    mentions = np.array([asked.found_in(words) for words in result_words])
+    return np.column_stack(
+        [
+            [found.mean() for found in requested],
+            [found[:3].mean() for found in requested],
+            mentions.mean(axis=1),
+            np.log1p(_added(mentions).sum(axis=1)),
+        ]
+    )
+
+
+def _repetition(task_vectors: np.ndarray) -> np.ndarray:
+    """How like the task is to any earlier one, to the one before and to the first."""
+    likeness = np.tril(task_vectors @ task_vectors.T, -1)
+    nearest = likeness.max(axis=1)
+    copied = np.maximum(nearest - NEAR_COPY, 0)
+    previous = np.append(0, np.diag(likeness, -1))
+    return np.column_stack([nearest, copied, _best_so_far(copied), previous, likeness[:, 0]])
+
+
+def _structure(steps: Sequence[Step]) -> np.ndarray:
+    """The step's place in the plan, among the agents and in the graph of dependencies."""
+    needed = {number for step in steps for number in step.depends_on}
+    rows = []
+    for position, step in enumerate(steps):
+        earlier = steps[:position]
+        # Many logs hold no dependencies at all, which says nothing about any one step.
+        linked = bool(needed)
+        rows.append(
+            [
+                position == 0,
+                position == 1,
+                position == 2,
+                position >= 4,
+                np.log1p(min(position, 8)),
+                any(step.agent == other.agent for other in earlier[-1:]),
+                any(step.agent == other.agent for other in earlier),
+                linked and position > 0 and not step.depends_on,
+                linked and position < len(steps) - 1 and step.number not in needed,
+                len(step.depends_on) > 1,
+                bool(step.depends_on) and steps[position - 1].number not in step.depends_on,
+            ]
+        )
+    return np.array(rows)
+
+
+def _best_so_far(values: np.ndarray) -> np.ndarray:
+    return np.maximum.accumulate(values, axis=0)
+
+
+def _best_before(values: np.ndarray) -> np.ndarray:
+    return np.vstack([np.zeros_like(values[:1]), _best_so_far(values)[:-1]])
+
+
+def _added(values: np.ndarray) -> np.ndarray:
+    """By how much each step beats all the earlier ones."""
+    return np.maximum(values - _best_before(values), 0)
+
+
+def _still_to_come(values: np.ndarray) -> np.ndarray:
+    """By how much the best later step beats this one and all the earlier ones."""
+    return np.maximum(_best_before(values[::-1])[::-1] - _best_so_far(values), 0)

@@ -1,27 +1,68 @@
 """The gate: how likely it is that each prefix of a plan covers the query."""
 
 from collections.abc import Sequence
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import Field
 
-from spin_dspy.modules.gate.features import prefix_features
+from spin_dspy.modules.gate.familiarity import Familiarity
+from spin_dspy.modules.gate.features import WIDTH, Features, describe
+from spin_dspy.modules.gate.numbers import Numbers, Vector, probability
 from spin_dspy.plan.steps import Step
 
+MAX_STEPS = 50  # a longer plan is not scored, which also bounds the time taken
 
-class Gate(BaseModel):
-    """A small scorer made of numbers only: no text of the logs is in it."""
+Weights = Annotated[Vector, Field(min_length=WIDTH, max_length=WIDTH)]
 
-    weights: list[float]
-    bias: float
+
+class Head(Numbers):
+    """A linear score for a cut, from the last step kept and the first step skipped."""
+
+    kept: Weights
+    skipped: Weights
+    cut: float  # the bias of a real cut
+    whole: float  # the bias of keeping every step, where nothing is skipped
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        """Score the cut after each step."""
+        following = np.append(rows[1:] @ np.array(self.skipped) + self.cut, self.whole)
+        return rows @ np.array(self.kept) + following
+
+
+class Scorer(Numbers):
+    """Two views of a plan, whose errors differ enough that their mean beats both."""
+
+    each_prefix: Head  # the log-odds that a prefix covers the query, judged on its own
+    best_stop: Head  # a softmax over the plan: which step is the last one needed
+
+    def __call__(self, features: Features) -> list[float]:
+        stops = self.best_stop(features.rows)
+        by_now = np.logaddexp.accumulate(stops)[:-1]
+        later = np.logaddexp.accumulate(stops[::-1])[::-1][1:]
+        covers = probability((self.each_prefix(features.rows)[:-1] + by_now - later) / 2)
+        covers[features.lacks_identifier[:-1]] = 0
+        return np.maximum.accumulate(covers).tolist()
+
+
+class Gate(Numbers):
+    """A small learned scorer of prefixes, which knows what kind of plan it was fitted to."""
+
+    version: Literal[1] = 1
+    scorer: Scorer
+    familiarity: Familiarity
 
     def scores(self, query: str, steps: Sequence[Step]) -> list[float]:
-        """Return the probability that prefix k covers the query, for k = 1..n-1."""
-        if len(steps) < 2:
-            return []
-        odds = prefix_features(query, steps) @ np.array(self.weights) + self.bias
-        return (1 / (1 + np.exp(-odds))).tolist()
+        """Return the probability that prefix k covers the query, for k = 1..n-1.
+
+        The scores never fall as k grows. Trust them only where `unfamiliar` gives `None`.
+        """
+        if not 1 < len(steps) <= MAX_STEPS:
+            return [0.0] * (len(steps) - 1)
+        return self.scorer(describe(query, steps))
 
     def unfamiliar(self, query: str, steps: Sequence[Step]) -> str | None:
         """Say why the scores of this plan are not to be trusted, if they are not."""
-        return None
+        if not 0 < len(steps) <= MAX_STEPS:
+            return f"the plan has {len(steps):,} steps, and the gate judges 1 to {MAX_STEPS}"
+        return self.familiarity.objection(query, steps)
