@@ -62,7 +62,7 @@ def _execute(plan: WrittenPlan) -> list[StepRecord]:
     agents = [replace(agent, call=call) for agent in PLANT_AGENTS]
     # One step at a time, so that new work orders get the same numbers in every rebuild.
     run = execute([written.step for written in plan.steps], agents, concurrency=1, retries=0)
-    records = []
+    records: list[StepRecord] = []
     for record, written in zip(run.steps, plan.steps, strict=True):
         if record.state == "failed" and record.output is None:
             raise ValueError(f"a plan for {plan.query!r} is faulty: {record.error}")

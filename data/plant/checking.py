@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from spin_dspy.data.plant.assets import ASSETS, FAILURE_MODES, GROUPS, UNITS
+from spin_dspy.data.plant.readings import HORIZONS, PERIODS
 
 # An answer may give a figure some context, but not list the candidates.
 SPARE_NUMBERS = 2
@@ -20,6 +21,7 @@ _NAME_SETS = tuple(
         ["low priority", "normal priority", "high priority"],
     )
 )
+_TIMES = (*PERIODS, *HORIZONS)
 _NUMERALS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 # Citations of steps, and dates.
 _NOT_FIGURES = re.compile(r"\[[^\]]{0,12}\]|(?:#s|steps? )\d+(?:(?:, | and )\d+)*|\d{4}-\d\d-\d\d")
@@ -56,7 +58,14 @@ class Question:
             and all(any(figure.is_stated(*number) for number in numbers) for figure in figures)
             and len({number for number, _ in numbers}) <= len(figures) + SPARE_NUMBERS
             and not self._rivals(names, text)
+            and not self._is_about_another(ASSETS, [*ASSETS, *FAILURE_MODES], text)
+            and not self._is_about_another(_TIMES, _TIMES, text)
         )
+
+    def _is_about_another(self, sort: Iterable[str], subjects: Iterable[str], text: str) -> bool:
+        """Whether the text names some asset, say, and none of the query's own subjects."""
+        asked = _named(subjects, _normal(self.query))
+        return bool(asked and _named(sort, text) and not _named(asked, text))
 
     def _rivals(self, names: set[str], text: str) -> set[str]:
         """Names of the same sort as a fact, such as another asset, which make it a guess."""
@@ -75,4 +84,4 @@ def _normal(text: str) -> str:
 
 
 def _named(names: Iterable[str], text: str) -> set[str]:
-    return {name for name in names if re.search(rf"\b{re.escape(name)}\b", text)}
+    return {name for name in names if re.search(rf"\b{re.escape(name.lower())}\b", text)}

@@ -48,6 +48,10 @@ def _numbers(asset: str, status: str) -> list[str]:
     return [f"WO-{o.number}" for o in _ORDERS.values() if (o.asset, o.status) == (asset, status)]
 
 
+_COOLEST_ASSET = _extreme(min, "all", "temperature", "this month")
+_HOTTER_BOILER = _extreme(max, "boilers", "temperature", "yesterday")
+_FRUGAL_PUMP = _extreme(min, "pumps", "power", "last week")
+
 _ONE_STEP = (
     _ask("Name the equipment installed in Utilities.", *(a.name for a in assets_in("Utilities"))),
     _ask("Which sensors does the Sifter Fan have?", *ASSETS["Sifter Fan"].levels),
@@ -62,8 +66,9 @@ _ONE_STEP = (
         max(_values("Cream Separator", "flow", "last month")),
     ),
     _ask(
-        "Across the plant, which asset had the lowest temperature this month?",
-        _extreme(min, "all", "temperature", "this month"),
+        "Which asset had the lowest average temperature this month, and what was it?",
+        _COOLEST_ASSET,
+        fmean(_values(_COOLEST_ASSET, "temperature", "this month")),
     ),
     _ask(
         "Forecast the temperature of the Exhaust Fan for next week.",
@@ -108,9 +113,6 @@ _ONE_STEP = (
         "high priority",
     ),
 )
-
-_HOTTER_BOILER = _extreme(max, "boilers", "temperature", "yesterday")
-_FRUGAL_PUMP = _extreme(min, "pumps", "power", "last week")
 
 _SEVERAL_STEPS = (
     _ask(

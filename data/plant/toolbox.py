@@ -20,7 +20,7 @@ class Tool:
         self.name = function.__name__
         self.description = inspect.getdoc(function)
         self.read_only = read_only
-        self._function = function
+        self._function: Any = function  # TypeAdapter takes functions, though typed for types
 
     @cached_property
     def _checked(self) -> TypeAdapter[str]:
@@ -45,11 +45,15 @@ class Tool:
 def plant_tools() -> dict[str, dict[str, Tool]]:
     """Return a fresh plant: the tools by agent and name, with only the seeded work orders."""
     book = OrderBook()
-    readers = (book.list_work_orders, book.get_work_order, book.maintenance_totals)
     tools = {
         SENSORS: [Tool(function) for function in sensor_tools.TOOLS],
         ANALYTICS: [Tool(function) for function in analytics_tools.TOOLS],
         FAILURES: [Tool(function) for function in failure_tools.TOOLS],
-        ORDERS: [*map(Tool, readers), Tool(book.open_work_order, read_only=False)],
+        ORDERS: [
+            Tool(book.list_work_orders),
+            Tool(book.get_work_order),
+            Tool(book.maintenance_totals),
+            Tool(book.open_work_order, read_only=False),
+        ],
     }
     return {agent: {tool.name: tool for tool in listed} for agent, listed in tools.items()}

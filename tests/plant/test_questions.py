@@ -117,3 +117,10 @@ def test_the_right_output_inside_a_dump_is_wrong(question, solution):
 )
 def test_figures_are_read_as_people_write_them(answer, right):
     assert Question("?", (Figure(2, "anomal"), Figure(1250))).is_right(answer) is right
+
+
+def test_the_right_figure_for_another_asset_or_period_is_wrong():
+    question = Question("Anomalies on the Exhaust Fan last week?", (Figure(2, "anomal"),))
+    assert question.is_right("It had 2 anomalies.")
+    assert not question.is_right("The Spray Dryer had 2 anomalies last week.")
+    assert not question.is_right("The Exhaust Fan had 2 anomalies this month.")
