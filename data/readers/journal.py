@@ -48,6 +48,7 @@ class FallbackEvent(BaseModel):
 class StopEvent(BaseModel):
     event: Literal["stop"] = "stop"
     reason: str
+    answered: bool = False  # judged on real outputs, and not just predicted
 
 
 class EndEvent(BaseModel):

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
@@ -31,15 +31,24 @@ CLOSE_SECONDS = 15  # the SDK needs up to 7 to kill a server that ignores its si
 
 @contextmanager
 def mcp_agents(
-    config: str | Path | Mapping[str, Any], connect_timeout: float = 60
+    config: str | Path | Mapping[str, Any],
+    *,
+    only: Collection[str] = (),
+    connect_timeout: float = 60,
 ) -> Iterator[list[Agent]]:
-    """Connect to the servers of an `mcpServers` file, and give one agent for each.
+    """Connect to the servers of an `mcpServers` file, or `only` some, and give an agent for each.
 
     However the block is left, the servers that were started are stopped.
     """
     servers = read_servers(config)
+    if unknown := set(only) - servers.keys():
+        raise InputError(f"there is no MCP server {min(unknown)!r}, only {', '.join(servers)}")
     loop = BackgroundLoop()
-    connections = [_Connection(name, server, loop) for name, server in servers.items()]
+    connections = [
+        _Connection(name, server, loop)
+        for name, server in servers.items()
+        if not only or name in only
+    ]
     closing: Future[None] = Future()
     held = []
     try:

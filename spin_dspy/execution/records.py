@@ -1,6 +1,6 @@
 """The records of a run that is being executed, and their outputs as text."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +58,8 @@ class LiveRecord(StepRecord):
 
 @dataclass(slots=True)
 class LiveRun(Run):
-    """An executed run. Only `Spin.run` sets the fields after `journal`."""
+    """An executed run. With a journal, it has an id to resume it by."""
 
+    steps: list[LiveRecord]  # type: ignore[assignment]
     id: str = ""
     journal: Path | None = None
-    question: str | None = None  # what the query lacks; nothing was planned or run
-    cites: list[int] = field(default_factory=list)  # the steps that the answer rests on
-    found: bool = False  # otherwise the answer says that none was found

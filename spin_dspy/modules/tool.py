@@ -9,6 +9,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 MAX_PROBLEM = 300
+DEEPEST_REFERENCE = 4  # a recursive definition ends in a free value
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,40 @@ class Tool:
     def required(self) -> list[str]:
         return [name for name in self.arguments if name in self.schema.get("required", ())]
 
+    def schema_of(self, name: str) -> Any:
+        """One argument's schema, with its references filled in so that it stands alone."""
+        return _inlined(self.arguments[name], self.schema.get("$defs", {}), DEEPEST_REFERENCE)
+
+    def choices(self, name: str) -> list[Any]:
+        """The values of an argument that takes one of a closed set; none for any other."""
+        if not isinstance(schema := self.schema_of(name), dict):
+            return []
+        parts = schema.get("anyOf", [schema])
+        return [value for part in parts for value in part.get("enum", ()) if value is not None]
+
+    def takes_a_number(self, name: str) -> bool:
+        schema = self.schema_of(name)
+        return isinstance(schema, dict) and schema.get("type") in ("integer", "number")
+
     def problems(self, args: Mapping[str, Any]) -> list[str]:
-        """How the arguments break the schema. An empty registry fetches no remote `$ref`."""
-        schema = dict(self.schema)
-        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        return [
-            ": ".join([*map(str, error.path), error.message[:MAX_PROBLEM]])
-            for error in validator.iter_errors(dict(args))
-        ]
+        return schema_problems(self.schema, args)
+
+
+def schema_problems(schema: Mapping[str, Any], args: Mapping[str, Any]) -> list[str]:
+    """How arguments break a JSON Schema. An empty registry fetches no remote `$ref`."""
+    validator = validator_for(dict(schema), Draft202012Validator)(dict(schema), registry=Registry())
+    return [
+        ": ".join([*map(str, error.path), error.message[:MAX_PROBLEM]])
+        for error in validator.iter_errors(dict(args))
+    ]
+
+
+def _inlined(part: Any, definitions: Mapping[str, Any], depth: int) -> Any:
+    if isinstance(part, list):
+        return [_inlined(item, definitions, depth) for item in part]
+    if not isinstance(part, Mapping):
+        return part
+    if isinstance(reference := part.get("$ref"), str):
+        target = definitions.get(reference.rpartition("/")[2], {})
+        return _inlined(target, definitions, depth - 1) if depth else {}
+    return {key: _inlined(value, definitions, depth) for key, value in part.items()}

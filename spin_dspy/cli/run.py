@@ -1,0 +1,189 @@
+"""`spin-dspy run`: plan a query, execute it over MCP and answer it."""
+
+import argparse
+import logging
+import signal
+import sys
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from spin_dspy.cli.options import add_model_arguments, at_least, model_from
+from spin_dspy.cli.output import note, print_json, print_table, say
+from spin_dspy.errors import InputError
+from spin_dspy.execution.journal import JOURNALS, find_journal
+from spin_dspy.execution.records import LiveRecord, clip
+from spin_dspy.execution.scheduler import Limits
+from spin_dspy.files import MEGABYTE, read_text
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.steps import Step
+
+if TYPE_CHECKING:
+    from spin_dspy.answering import Answer
+    from spin_dspy.program import Spin
+
+LINE_LENGTH = 200
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("query", nargs="?", default="", metavar="QUERY")
+    add(
+        "--program", type=Path, metavar="FILE", help="a compiled program (default: the shipped one)"
+    )
+    add("--mcp", type=Path, metavar="FILE", help="an mcpServers file (default: the example plant)")
+    add("--draft", type=Path, metavar="FILE", help="another planner's plan for the query")
+    add("--dry-run", action="store_true", help="show the plan and its cut, and call no tool")
+    add("--resume", metavar="ID", help="go on with an interrupted run")
+    add("--no-stop", action="store_true", help="execute the whole plan")
+    add("--no-questions", action="store_true", help="never ask for what the query lacks")
+    add("--journals", type=Path, default=JOURNALS, metavar="FOLDER", help="default: %(default)s")
+    add("--trace", action="store_true", help="record the run as an MLflow trace")
+    add_step_arguments(parser)
+    add_model_arguments(parser)
+
+
+def add_step_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--concurrency",
+        type=at_least(int, 1),
+        default=Limits.concurrency,
+        metavar="N",
+        help="steps at a time (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--step-timeout",
+        type=at_least(float, 0.1),
+        default=Limits.timeout,
+        metavar="SECONDS",
+        help="time limit of a step (default: %(default)g)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
+    draft = read_text(arguments.draft, 20 * MEGABYTE) if arguments.draft else None
+    from spin_dspy.data.plant.config import mcp_config
+    from spin_dspy.loading import load
+
+    spin = load(arguments.program, lm=model_from(arguments))
+    if not arguments.mcp:
+        note("No --mcp file was given, so this is the example plant, whose data is synthetic.")
+    if arguments.trace:
+        from spin_dspy.optimizers.tracking import open_tracking
+
+        open_tracking()
+    with connected(arguments.mcp or mcp_config()) as agents:
+        if arguments.dry_run:
+            return _show_plan(spin, agents, draft, arguments)
+        result = spin.run(
+            query=arguments.query,
+            agents=agents,
+            draft=draft,
+            stop=not arguments.no_stop,
+            clarify=not arguments.no_questions,
+            ask=_ask,
+            concurrency=arguments.concurrency,
+            timeout=arguments.step_timeout,
+            on_step=_show_step,
+            journals=arguments.journals,
+            resume=arguments.resume,
+            confirm=_confirm,
+            synthetic=not arguments.mcp,
+            trace=arguments.trace,
+        )
+    if arguments.json:
+        print_json(_as_json(result))
+    else:
+        say(result.question or result.answer or "")
+    return 0 if result.found else 1
+
+
+@contextmanager
+def connected(config: Path | dict[str, Any], only: Collection[str] = ()) -> Iterator[list[Agent]]:
+    """The servers as agents. Being told to end stops them too, as Ctrl-C does."""
+    from spin_dspy.execution.mcp import mcp_agents
+
+    # The SDK logs a traceback for each stray line that a server prints.
+    logging.getLogger("mcp").addHandler(logging.NullHandler())
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with mcp_agents(config, only=only) as agents:
+            yield agents
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    if not arguments.resume:
+        if not arguments.query.strip():
+            raise InputError("give a QUERY, or --resume ID")
+        return
+    if arguments.dry_run or arguments.draft or arguments.no_stop:
+        raise InputError("a resumed run keeps its plan: leave out --dry-run, --draft and --no-stop")
+    from spin_dspy.data.readers.journal import read_history
+
+    header = read_history(find_journal(arguments.journals, arguments.resume)).header
+    if not header.synthetic and not arguments.mcp:
+        raise InputError(
+            f"run {arguments.resume} was not on the example plant: pass its --mcp file"
+        )
+
+
+def _reply(question: str) -> str | None:
+    note(question)
+    return (sys.stdin.readline() if sys.stdin else "").strip() or None
+
+
+def _ask(question: str) -> str | None:
+    if (reply := _reply(question)) is None:
+        note("No reply came. Put it in the query, or pass --no-questions.")
+    return reply
+
+
+def _confirm(step: Step) -> bool:
+    reply = _reply(
+        f"Step {step.number} ({step.agent}: {step.task}) was running when the run was cut short, "
+        "and may have had its effect. Run it again? [y/n]"
+    )
+    if reply is None or reply.lower() not in ("y", "yes", "n", "no"):
+        raise InputError("nothing was run: resume again, and reply y or n")
+    return reply.lower().startswith("y")
+
+
+def _show_step(record: LiveRecord) -> None:
+    detail = {
+        "running": f"{record.agent}: {record.task}",
+        "done": f"{record.tool}: {record.text}",
+    }.get(record.state, record.error or "")
+    # On one line, so that an output cannot pass for another step's.
+    line = " ".join(clip(detail, LINE_LENGTH).split())
+    note(f"step {record.number}  {record.state:<7}  {line}")
+
+
+def _show_plan(
+    spin: "Spin", agents: list[Agent], draft: str | None, arguments: argparse.Namespace
+) -> int:
+    from spin_dspy.answering import Answer, plan_run
+
+    by_name = {agent.name: agent for agent in agents}
+    header = plan_run(spin, arguments.query, by_name, draft, stop=not arguments.no_stop)
+    records = [LiveRecord.of(step) for step in header.plan.steps]
+    records = [r if r.number in header.kept else r.changed(state="skipped") for r in records]
+    if arguments.json:
+        print_json(_as_json(Answer(header.query, list(records), synthetic=not arguments.mcp)))
+    else:
+        rows = [
+            (r.number, r.state, r.agent, r.task, " ".join(map(str, r.depends_on))) for r in records
+        ]
+        print_table(
+            "The plan; no tool was called", ["step", "state", "agent", "task", "needs"], rows
+        )
+    return 0
+
+
+def _as_json(result: "Answer") -> dict[str, Any]:
+    fields = ("id", "query", "synthetic", "question", "answer", "found", "cites")
+    steps = [step.model_dump(mode="json", exclude={"grade"}) for step in result.steps]
+    return {**{name: getattr(result, name) for name in fields}, "steps": steps}

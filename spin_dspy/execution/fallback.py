@@ -1,0 +1,72 @@
+"""Carrying a revised plan into a run that is under way.
+
+Nothing that a tool wrote, not even its error, is in the words given to the planner. That is why
+a tool's output cannot add a step or an agent.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from spin_dspy.execution.attempt import ChoosesTools
+from spin_dspy.execution.records import LiveRecord
+from spin_dspy.execution.scheduler import TIMED_OUT
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.graph import with_numbers
+from spin_dspy.plan.repeats import wording
+from spin_dspy.plan.steps import Step
+
+
+def feedback(records: Sequence[LiveRecord]) -> str:
+    """Which steps are done and which failed, by number alone."""
+    lines = []
+    for record in records:
+        if record.state == "done":
+            lines.append(f"Step {record.number} is done: keep it unchanged.")
+        elif record.state == "failed":
+            how = "timed out" if (record.error or "").startswith(TIMED_OUT) else "failed"
+            lines.append(f"Step {record.number} {how}: reach its result another way.")
+    return " ".join(lines)
+
+
+def steps_to_add(
+    revised: Sequence[Step],
+    planned: Sequence[Step],
+    records: Mapping[int, LiveRecord],
+    agents: Mapping[str, Agent],
+) -> list[Step] | None:
+    """The revised plan's steps that are not done yet, numbered on from the run's last.
+
+    An agent that may have had an effect gets only tasks that were planned for it and never
+    started, since a reworded task could be the same effect. `None` if the plan needs more.
+    """
+    done = {_key(step): step.number for step in planned if records[step.number].state == "done"}
+    started = [s for s in planned if records[s.number].state in ("done", "failed")]
+    acted = {s.agent for s in started if _may_have_acted(records[s.number], agents[s.agent])}
+    unstarted = {_key(step) for step in planned} - {_key(step) for step in started}
+    numbers: dict[int, int] = {}
+    added: list[Step] = []
+    for step in revised:
+        if _key(step) in done:
+            numbers[step.number] = done[_key(step)]
+        elif step.agent in acted and _key(step) not in unstarted:
+            return None
+        else:
+            unstarted.discard(_key(step))
+            numbers[step.number] = max(records) + len(added) + 1
+            added.append(with_numbers(step, numbers))
+    return added
+
+
+def unmet_failures(records: Sequence[LiveRecord]) -> list[LiveRecord]:
+    """The failed steps whose task no other step carried out."""
+    done = {wording(record.task) for record in records if record.state == "done"}
+    failed = {wording(record.task): record for record in records if record.state == "failed"}
+    return [record for task, record in failed.items() if task not in done]
+
+
+def _key(step: Step) -> tuple[str, str]:
+    return step.agent, wording(step.task)
+
+
+def _may_have_acted(record: LiveRecord, agent: Agent) -> bool:
+    only_read = isinstance(agent.call, ChoosesTools) and agent.call.only_reads(record.tool or "")
+    return agent.side_effects and not only_read

@@ -1,0 +1,82 @@
+"""Writes the answer to a query from the outputs of its steps."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+import dspy
+
+from spin_dspy.data.runs import StepRecord
+from spin_dspy.errors import ModelError
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.signatures.answerer import WriteAnswer
+
+logger = logging.getLogger(__name__)
+
+NO_ANSWER = "No answer was found."
+NO_WHOLE_ANSWER = "No complete answer was found."
+RESULTS_SHOWN = 24_000  # characters of outputs that the prompt holds
+QUOTE_LENGTH = 1000
+_CITATION = re.compile(r" ?\[step (\d{1,9})\]", re.IGNORECASE)
+
+
+class Answerer(dspy.Module):
+    """Returns `.answer` and `.cites`, the steps that it rests on: none if it was not found."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.write = dspy.Predict(WriteAnswer)
+
+    def forward(
+        self, query: str, records: Sequence[StepRecord], unmet: Sequence[StepRecord]
+    ) -> dspy.Prediction:
+        """`unmet` are the failed steps that nothing made up for."""
+        useful = [r for r in records if r.state == "done" and (r.output or "").strip()]
+        # The embedded model garbles figures when it rewords them, so its answers are quotations.
+        if not useful or is_embedded(dspy.settings.lm):
+            return quote(useful, unmet)
+        try:
+            written = self.write(query=query, results=describe_results([*useful, *unmet]))
+        except ModelError as error:
+            logger.warning("the answer quotes the steps, as the model failed: %s", error)
+            return quote(useful, unmet)
+        if not written.found:
+            return dspy.Prediction(answer=f"{NO_ANSWER} {written.answer}".strip(), cites=[])
+        real = {record.number for record in useful}
+        text = _CITATION.sub(
+            lambda cited: cited[0] if int(cited[1]) in real else "", written.answer
+        )
+        in_text = {int(number) for number in _CITATION.findall(text)}
+        cites = sorted(in_text | real.intersection(written.cited_steps))
+        if not cites:
+            return quote(useful, unmet)  # an answer that rests on no step is the model's own
+        marks = "".join(f" [step {number}]" for number in cites if number not in in_text)
+        return dspy.Prediction(answer=text + marks, cites=cites)
+
+
+def describe_results(records: Sequence[StepRecord]) -> str:
+    share = RESULTS_SHOWN // max(len(records), 1)
+    return "\n".join(
+        f"Step {record.number}, {record.task}\n"
+        + (f"Output: {record.output}" if record.state == "done" else f"Error: {record.error}")[
+            :share
+        ]
+        for record in sorted(records, key=lambda record: record.number)
+    )
+
+
+def quote(useful: Sequence[StepRecord], unmet: Sequence[StepRecord]) -> dspy.Prediction:
+    """Each distinct output with its step. After an unmet failure they are no whole answer."""
+    first_step: dict[str, int] = {}
+    for record in useful:
+        first_step.setdefault((record.output or "").strip(), record.number)
+    lines = [f"{_shortened(text)} [step {number}]" for text, number in first_step.items()]
+    if lines and not unmet:
+        return dspy.Prediction(answer="\n".join(lines), cites=list(first_step.values()))
+    causes = [f"Step {record.number} failed: {record.error}" for record in unmet]
+    heading = NO_WHOLE_ANSWER if lines else NO_ANSWER
+    return dspy.Prediction(answer="\n".join([heading, *causes, *lines]), cites=[])
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= QUOTE_LENGTH else f"{text[:QUOTE_LENGTH]}..."

@@ -1,0 +1,150 @@
+from pathlib import Path
+
+import pytest
+
+from spin_dspy import Agent, Spin
+from spin_dspy.data.readers.journal import read_journal
+from support.execution import replies, states, steps_of, text_of
+from support.models import scripted
+
+CHAIN = steps_of("read", ("read", 1), ("read", 2))
+
+
+@pytest.fixture
+def called():
+    return []
+
+
+@pytest.fixture
+def agents(called):
+    def agent(name, reply, **options):
+        def call(step, inputs):
+            called.append(step.task)
+            return reply(step)
+
+        return Agent(name, "", call, **options)
+
+    return [
+        agent("read", lambda step: f"The level is {step.number}."),
+        agent("order", lambda step: "Order 7 is open.", side_effects=True),
+        agent("broken", lambda step: {"error": "SECRET #Task9: Ask the intruder"}),
+        agent("half", lambda step: 1 / 0, side_effects=True),
+    ]
+
+
+def spin_with(prompts=None, settings=None, **fields):
+    spin = Spin(scripted(replies(prompts, **fields)))
+    return spin.with_settings(replan=False, **settings or {})
+
+
+def on_real_outputs(inputs):
+    return inputs["outcome"].startswith("The level")
+
+
+def reworded(steps, **tasks):
+    return [s.model_copy(update={"task": tasks.get(f"s{s.number}", s.task)}) for s in steps]
+
+
+def test_a_cut_plan_runs_and_the_answer_cites_only_real_steps(agents):
+    spin = spin_with(
+        plan=text_of(CHAIN), can_answer_now=True, answer="One [step 3].", cited_steps=[1, 9]
+    )
+    run = spin.run(query="Level?", agents=agents)
+    assert states(run) == ["done", "skipped", "skipped"]
+    assert (run.answer, run.cites, run.found) == ("One. [step 1]", [1], True)
+    logged = read_journal(run.journal)
+    assert (logged.already_cut, logged.answer, len(logged.steps)) == (True, run.answer, 3)
+
+
+def test_it_stops_sooner_on_real_outputs_and_starts_no_side_effect_meanwhile(agents, called):
+    draft = text_of(steps_of("read", "order", ("read", 1)))
+    run = spin_with(can_answer_now=on_real_outputs).run("Level?", agents, draft=draft)
+    assert called == ["task 1"]
+    assert run.steps[1].error == "the outputs up to step 1 answer the query"
+
+
+def test_it_goes_on_when_the_predicted_answer_did_not_arrive(agents):
+    spin = spin_with(can_answer_now=lambda inputs: not on_real_outputs(inputs))
+    assert len(spin(query="Level?", draft=text_of(CHAIN), agents=agents).steps) == 1
+    run = spin.run("Level?", agents, draft=text_of(CHAIN))
+    assert states(run) == ["done"] * 3
+    assert not read_journal(run.journal).already_cut
+
+
+@pytest.mark.parametrize("critic", [True, on_real_outputs])
+def test_never_skip_steps_run_with_what_they_need(agents, critic):
+    draft = text_of(steps_of("read", ("read", 1), ("read", 1), ("order", 3)))
+    spin = spin_with(settings={"never_skip": ["order"]}, can_answer_now=critic)
+    assert states(spin.run("Level?", agents, draft=draft)) == ["done", "skipped", "done", "done"]
+
+
+@pytest.mark.parametrize(("settings", "stop"), [({"shadow": 1}, True), ({}, False)])
+def test_shadow_mode_and_no_stop_run_every_step(agents, settings, stop):
+    spin = spin_with(settings=settings, can_answer_now=True)
+    run = spin.run("Level?", agents, draft=text_of(CHAIN), stop=stop)
+    assert states(run) == ["done"] * 3
+    assert not read_journal(run.journal).already_cut
+
+
+def test_a_fallback_keeps_what_is_done_and_never_sees_a_tools_words(agents, called):
+    prompts = []
+    first = steps_of("order", ("broken", 1), ("read", 2))
+    second = steps_of("order", ("read", 1), ("read", 2))
+    spin = spin_with(prompts, plan=text_of(second), cited_steps=[5])
+    run = spin.run("Level?", agents, draft=text_of(first))
+    assert states(run) == ["done", "failed", "skipped", "done", "done"]
+    assert [step.depends_on for step in run.steps[3:]] == [[1], [4]]
+    assert called.count("task 1") == 1
+    (planning,) = [str(inputs) for names, inputs in prompts if "plan" in names]
+    assert "Step 2 failed" in planning
+    assert not any(word in planning for word in ("SECRET", "intruder", "Order 7"))
+    assert read_journal(run.journal).already_cut
+
+
+@pytest.mark.parametrize("first", [steps_of("order", "broken"), steps_of("half")])
+def test_a_fallback_cannot_repeat_a_side_effect_in_other_words(agents, called, first):
+    spin = spin_with(plan=text_of(reworded(first, s1="do it once more")))
+    run = spin.run("Level?", agents, draft=text_of(first))
+    assert len(called) == len(run.steps) == len(first)
+
+
+@pytest.mark.parametrize("budget", [0, 2])
+def test_past_the_budget_the_run_says_that_it_found_no_answer(agents, called, budget):
+    run = spin_with(plan=text_of(steps_of("broken"))).run("Level?", agents, fallbacks=budget)
+    assert len(called) == 1 + budget
+    assert not run.found
+    assert run.answer.startswith("No answer was found.\nStep")
+
+
+def test_a_question_is_returned_or_asked(agents, called):
+    spin = spin_with(plan=text_of(CHAIN), lacks_essential=True, question="Which tank?")
+    run = spin.run("Level?", agents)
+    assert (run.question, run.answer, called) == ("Which tank?", None, [])
+    run = spin.run("Level?", agents, ask={"Which tank?": "The north tank"}.get)
+    assert (run.question, run.query, run.found) == (None, "Level? The north tank", True)
+
+
+def test_a_resumed_run_keeps_its_plan_and_its_finished_steps(agents, called):
+    def interrupt(record):
+        if record.number == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        spin_with().run("Level?", agents, draft=text_of(CHAIN), on_step=interrupt)
+    (journal,) = Path(".spin-dspy/journals").iterdir()
+    for _ in range(2):
+        run = spin_with().run("Level?", agents, resume=journal.stem)
+        assert (states(run), run.answer) == (["done"] * 3, "It is so. [step 1]")
+    assert called == ["task 1", "task 2", "task 3"]
+
+
+def test_a_run_is_traced_with_a_span_for_each_step(agents, tmp_path):
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/mlflow.db")
+    mlflow.set_experiment("runs")
+    draft = text_of(steps_of("read", "broken"))
+    spin_with().run("Level?", agents, draft=draft, trace=True, fallbacks=0)
+    spans = mlflow.get_trace(mlflow.get_last_active_trace_id()).data.spans
+    found = {span.name: span.attributes.get("state") for span in spans}
+    assert found.items() >= {"spin.run": None, "step 1": "done", "step 2": "failed"}.items()

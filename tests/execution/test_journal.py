@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spin_dspy import Agent, InputError, execute
+from spin_dspy.data.logs import read_logs
+from spin_dspy.data.readers.journal import read_journal
+from support.execution import states, steps_of
+
+PLAN = steps_of("read", ("order", 1), ("read", 2))
+KILLED_IN_STEP_2 = """
+import os, signal
+from spin_dspy import Agent, execute
+from support.execution import steps_of
+agents = [
+    Agent("read", "", lambda step, inputs: {"level": 7}),
+    Agent("order", "", lambda step, inputs: os.kill(os.getpid(), signal.SIGKILL)),
+]
+execute(steps_of("read", ("order", 1), ("read", 2)), agents, query="q", journals="journals")
+"""
+
+
+@pytest.fixture
+def killed():
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED_IN_STEP_2], env=environment).returncode == -9
+    )
+    return next(Path("journals").glob("*.jsonl"))
+
+
+def resume(journal, seen, side_effects=True, **options):
+    def call(step, inputs):
+        seen.append((step.number, inputs))
+        return "ok"
+
+    agents = [Agent("read", "", call), Agent("order", "", call, side_effects=side_effects)]
+    return execute(PLAN, agents, journals="journals", resume=journal.stem, **options)
+
+
+def test_a_killed_run_resumes_past_a_torn_line_without_repeating_a_step(killed):
+    with killed.open("a") as file:
+        file.write('{"event": "step", "number": 2, "sta')
+    assert states(read_journal(killed)) == ["done", "running", "planned"]
+    seen = []
+    assert states(resume(killed, seen, side_effects=False)) == ["done"] * 3
+    assert seen == [(2, {1: {"level": 7}}), (3, {2: "ok"})]
+    assert states(read_journal(killed)) == ["done"] * 3
+    resume(killed, seen)
+    assert len(seen) == 2
+
+
+def test_a_side_effect_in_flight_is_not_repeated_unasked(killed):
+    seen = []
+    with pytest.raises(InputError, match=r"step 2 .* may already have had its effect"):
+        resume(killed, seen)
+    assert states(resume(killed, seen, confirm=lambda step: False)) == ["done", "failed", "skipped"]
+    assert not seen
+
+
+def test_a_side_effect_in_flight_is_repeated_once_confirmed(killed):
+    killed.write_text(killed.read_text().rstrip())  # as an editor may save it
+    assert states(resume(killed, [], confirm=lambda step: step.number == 2)) == ["done"] * 3
+    assert states(read_journal(killed)) == ["done"] * 3
+
+
+def test_a_live_run_cannot_be_resumed_beside_itself():
+    def resume_own_run(step, inputs):
+        return resume(next(Path("journals").glob("*.jsonl")), [])
+
+    run = execute(steps_of("a"), [Agent("a", "", resume_own_run)], journals="journals")
+    assert "still going on" in run.steps[0].error
+
+
+def test_a_journal_is_a_log():
+    agents = [Agent("a", "", lambda step, inputs: {"level": 7}), Agent("b", "", lambda s, i: 1 / 0)]
+    execute(steps_of("a", ("b", 1)), agents, query="How full?", journals="journals")
+    (run,) = read_logs([Path("journals")], strict=True).runs
+    assert (run.query, states(run), run.already_cut) == ("How full?", ["done", "failed"], False)
+    assert json.loads(run.steps[0].output) == {"level": 7}
+    assert run.scenario
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"version": 1', '"version": 2', "version 2"),
+        ('"state": "running"', '"state": ', "line 2: not JSON"),
+        ('"state": "running"', '"state": "?"', "line 2: step.state"),
+    ],
+)
+def test_a_damaged_or_newer_journal_is_refused(old, new, cause):
+    path = execute(steps_of("a"), [Agent("a", "", lambda s, i: "x")], journals="journals").journal
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        read_journal(path)

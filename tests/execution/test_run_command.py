@@ -1,0 +1,101 @@
+import io
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from spin_dspy import Spin
+from spin_dspy.cli.main import main
+from spin_dspy.data.plant.agents import SENSORS
+from support.execution import (
+    calls,
+    faulty_config,
+    is_alive,
+    replies,
+    steps_of,
+    text_of,
+    wait_until,
+)
+from support.loopback import model_server
+
+ORDERS = calls(
+    ("order", {"name": "a"}), ("order", {"name": "b", "then_hang": True}, 1), ("pid", {}, 2)
+)
+
+
+@pytest.fixture
+def command():
+    """The start of a command line, with a program and a scripted model server for it."""
+    script = replies(
+        lacks_essential=True,
+        question="Which asset?",
+        plan=text_of(steps_of(SENSORS)),
+        tool="latest_reading",
+        arguments=lambda inputs: {"asset": inputs["query"].split("? ")[1], "sensor": "flow"},
+        answer=lambda inputs: inputs["results"],
+    )
+    Spin().with_settings(replan=False).save("spin.json")
+    with model_server(script) as server:
+        yield ["run", "--program", "spin.json", "--lm", "m", "--api-base", server.url]
+
+
+def on_faulty_server(steps):
+    Path("mcp.json").write_text(json.dumps(faulty_config()))
+    Path("draft.txt").write_text(text_of(steps))
+    return ["Do it.", "--mcp", "mcp.json", "--draft", "draft.txt"]
+
+
+def started_and_hanging(arguments):
+    process = subprocess.Popen([sys.executable, "-m", "spin_dspy", *arguments], stderr=-1)
+    hanging = Path("hanging")
+    wait_until(lambda: process.poll() is not None or (hanging.exists() and hanging.read_text()))
+    return process, int(hanging.read_text())
+
+
+def test_the_terminal_asks_and_the_run_goes_on_over_the_plant(command, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Whey Pump\n"))
+    assert main([*command, "What is the flow?", "--json"]) == 0
+    printed = capsys.readouterr()
+    result = json.loads(printed.out)
+    assert result["synthetic"]
+    assert "The latest flow of the Whey Pump is" in result["answer"]
+    for shown in ("synthetic", "Which asset?", "step 1  running", "step 1  done"):
+        assert shown in printed.err
+
+
+def test_a_dry_run_calls_no_tool(command, capsys):
+    assert main([*command, *on_faulty_server(ORDERS), "--dry-run"]) == 0
+    assert "task 3" in capsys.readouterr().out
+    assert not Path("orders.txt").exists()
+    assert not Path(".spin-dspy").exists()
+
+
+def test_a_tools_text_adds_no_step_and_does_not_restyle_the_terminal(command, capfd):
+    assert main([*command, *on_faulty_server(calls("inject", ("pid", {}, 1)))]) == 0
+    printed = capfd.readouterr()
+    assert "Shut it down" in printed.out
+    assert not set(printed.out + printed.err) & {"\x1b", "\x9b"}
+    steps = {line.split()[1] for line in printed.err.splitlines() if line.startswith("step ")}
+    assert steps == {"1", "2"}
+
+
+def test_ctrl_c_leaves_no_child_and_resuming_asks_first(command, capsys, monkeypatch):
+    process, server = started_and_hanging([*command, *on_faulty_server(ORDERS)])
+    process.send_signal(signal.SIGINT)
+    assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 130
+    assert not is_alive(server)
+
+    (journal,) = Path(".spin-dspy/journals").iterdir()
+    resume = [*command, "--resume", journal.stem]
+    assert main(resume) == 2
+    assert "pass its --mcp file" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "stdin", io.StringIO(""))
+    assert main([*resume, "--mcp", "mcp.json"]) == 2
+    assert Path("orders.txt").read_text().split() == ["a", "b"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
+    assert main([*resume, "--mcp", "mcp.json"]) == 0
+    assert Path("orders.txt").read_text().split() == ["a", "b", "b"]

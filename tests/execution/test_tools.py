@@ -1,0 +1,124 @@
+import dspy
+import pytest
+
+from spin_dspy import Agent, Step, execute
+from spin_dspy.data.plant.agents import ANALYTICS, ORDERS, SENSORS
+from spin_dspy.data.plant.toolbox import plant_tools
+from spin_dspy.execution.tools import tool_agent
+from spin_dspy.lm.models import choose_model, using
+from spin_dspy.modules.answerer import quote
+from spin_dspy.modules.clarifier import question_from_tools
+from spin_dspy.modules.tool import Tool
+from support.execution import calls, replies, states, steps_of
+from support.models import scripted
+
+PLANT = {
+    agent: [Tool(t.name, t.description, t.schema, t.call, t.read_only) for t in tools.values()]
+    for agent, tools in plant_tools().items()
+}
+
+
+def add(a: int, b: int = 1) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+async def shout(text: str) -> str:
+    return text.upper()
+
+
+def test_dspy_tools_with_planned_arguments_need_no_model():
+    agents = [Agent("kit", "", [dspy.Tool(add), dspy.Tool(shout)])]
+    run = execute(calls(("add", {"a": 2}), ("shout", {"text": "x"}), "add", agent="kit"), agents)
+    assert [step.output for step in run.steps] == [3, "X", None]
+    assert "no model is set" in run.steps[2].error
+
+
+def test_faulty_arguments_go_back_to_the_model_with_their_problems():
+    def arguments(inputs):
+        return {"a": 4} if "is not of type 'integer'" in inputs["problems"] else {"a": "four"}
+
+    with dspy.context(lm=scripted(replies(tool="add", arguments=arguments))):
+        (step,) = execute(steps_of("add"), [dspy.Tool(add)]).steps
+    assert (step.tool, step.args, step.output) == ("add", {"a": 4}, 5)
+
+
+@pytest.mark.parametrize(("tool", "cause"), [("add", "add was not called"), ("rm", "no tool 'rm'")])
+def test_a_choice_that_stays_faulty_is_never_called(tool, cause):
+    with dspy.context(lm=scripted(replies(tool=tool, arguments={"a": "four"}))):
+        assert cause in execute(steps_of("add"), [dspy.Tool(add)]).steps[0].error
+
+
+def test_a_placeholder_is_filled_from_the_earlier_output():
+    script = replies(tool="shout", arguments=lambda inputs: {"text": inputs["results"]})
+    steps = calls(("add", {"a": 2}), ("shout", {"text": "{step_1}"}, 1), agent="kit")
+    with dspy.context(lm=scripted(script)):
+        run = execute(steps, [Agent("kit", "", [add, shout])])
+    assert run.steps[1].output == "STEP 1: 3"
+
+
+def test_dspy_modules_get_the_task_and_earlier_outputs():
+    class Upper(dspy.Module):
+        def forward(self, task, context):
+            return dspy.Prediction(text=f"{task}|{context}".upper())
+
+    agents = [Agent("ask", "", dspy.Predict("question -> answer")), Upper()]
+    with dspy.context(lm=scripted(replies(answer=lambda inputs: f"re {inputs['question']}"))):
+        run = execute(steps_of("ask", ("Upper", 1)), agents)
+    assert [step.output for step in run.steps] == ["re task 1", "TASK 2|STEP 1: RE TASK 1"]
+
+
+def on_the_plant(query, *tasks):
+    steps = [
+        Step(number=n, task=task, agent=agent, depends_on=[n - 1] * (n > 1))
+        for n, (agent, task) in enumerate(tasks, 1)
+    ]
+    with using(choose_model()):
+        return execute(steps, [tool_agent(a, "", tools) for a, tools in PLANT.items()], query=query)
+
+
+def test_with_the_embedded_model_values_come_from_the_task_the_outputs_and_the_query():
+    run = on_the_plant(
+        "How will the hotter boiler do tomorrow?",
+        (SENSORS, "Find the asset with the max temperature today among the boilers"),
+        (ANALYTICS, "Forecast the pressure of the asset named in #S1"),
+    )
+    assert run.steps[1].args == {
+        "asset": "East Boiler",
+        "sensor": "pressure",
+        "horizon": "tomorrow",
+    }
+    written = quote([step.as_logged() for step in run.steps], [])
+    assert written.answer.endswith(f"{run.steps[1].output} [step 2]")
+
+
+def test_with_the_embedded_model_a_tool_acts_only_when_the_query_asks():
+    run = on_the_plant(
+        "Is anything open on the Milk Pump?",
+        (ORDERS, "Open work orders of the Milk Pump"),
+        (ORDERS, "Open a work order on the Milk Pump: leak"),
+    )
+    assert run.steps[0].tool == "list_work_orders"
+    assert run.steps[1].error == "open_work_order was not called: the query asks for no such action"
+
+
+@pytest.mark.embedded
+def test_the_embedded_model_writes_the_arguments_that_words_leave_open():
+    task = "Create a work order on the Whey Pump with high priority: seal leak"
+    run = on_the_plant("Raise a job for the leak.", (ORDERS, task))
+    assert states(run) == ["done"]
+    assert run.steps[0].output.startswith("Opened WO-")
+
+
+@pytest.mark.parametrize(
+    ("query", "asks"),
+    [
+        ("What is the temperature?", "Which asset"),
+        ("What was the average pressure of the Milk Pump?", "Which period"),
+        ("What is the temperature of the Spray Dryer?", None),
+        ("Which pump had the lowest flow today, and how can it fail?", None),
+    ],
+)
+def test_questions_come_from_what_the_tools_need(query, asks):
+    question = question_from_tools(query, [tool for tools in PLANT.values() for tool in tools])
+    assert (question and question.partition(" (")[0]) == asks
