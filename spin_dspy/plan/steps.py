@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 Dialect = Literal["spin", "server", "fork", "json"]
+NO_TOOL = "none"  # the `tool` of a step that calls none
 
 
 class Step(BaseModel):
@@ -31,6 +32,15 @@ class Change:
     line: int | None = None
 
 
+class JsonLayout(BaseModel):
+    """How a JSON plan was laid out, so that it is written back the same way."""
+
+    model_config = ConfigDict(frozen=True)
+
+    steps_key: str | None = "steps"  # None for a bare list
+    keys: dict[str, str] = {}  # the source's name for each field of a step
+
+
 class Plan(BaseModel):
     """Steps numbered from 1, each depending only on earlier ones."""
 
@@ -39,3 +49,10 @@ class Plan(BaseModel):
     steps: list[Step]
     dialect: Dialect = "spin"
     changes: list[Change] = []
+    json_layout: JsonLayout = JsonLayout()
+
+    def _repr_svg_(self) -> str:
+        """Notebooks show a plan as a drawing."""
+        from spin_dspy.plan.draw import svg
+
+        return svg(self.steps)

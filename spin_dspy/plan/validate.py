@@ -1,51 +1,136 @@
-"""The paper's strict rules."""
+"""The paper's strict rules, with its error codes."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from spin_dspy.plan.agents import Agents, as_agents
-from spin_dspy.plan.problems import Problem, Report, quoted, size_problems
+from spin_dspy.plan.agents import Agent, Agents, as_agents
+from spin_dspy.plan.dependencies import REFERENCE
+from spin_dspy.plan.json_form import read_json
+from spin_dspy.plan.problems import InvalidPlan, Problem, Report, quoted, size_problems
+from spin_dspy.plan.text import is_json, plain_lines, read_versions, split_header
+from spin_dspy.plan.tools import tool_problems
+from spin_dspy.plan.written import FieldName, Version
 
-FIELDS = ("Task", "Agent", "Dependency", "ExpectedOutput")
 _FIELD = re.compile(r"#(Task|Agent|Server|Dependency|ExpectedOutput)([0-9]{1,99}): (.+)")
-_REFERENCE = re.compile(r"#S([0-9]{1,99})")
+_JSON_FIELDS: dict[str, FieldName] = {
+    "Agent": "agent",
+    "Dependency": "depends_on",
+    "ExpectedOutput": "expected_output",
+}
 
 
-class _Line(NamedTuple):
+class _Entry(NamedTuple):
     number: int
-    value: str
-    line: int
+    text: str
+    line: int | None
 
 
 def validate(text: str, agents: Agents | None = None) -> Report:
+    """Check a plan as it stands, and mend nothing.
+
+    The four fields must line up, be numbered 1..N, refer only to earlier steps and name only
+    allowed agents. Tools and arguments are checked for agents that have a catalogue.
+    """
+    allowed = {agent.name: agent for agent in as_agents(agents)}
+    text = text or ""  # A provider gives None for a reply with no content.
     if too_large := size_problems(text):
         return Report(too_large)
-    fields: dict[str, list[_Line]] = {name: [] for name in (*FIELDS, "Server")}
+    text = plain_lines(text)
+    header, reply = split_header(text)
+    fields = _text_fields(text)
+    try:
+        if is_json(reply) and not fields["Task"]:
+            fields = _json_fields(read_json("\n" * header.count("\n") + reply))
+    except InvalidPlan as error:
+        return Report(error.problems)
+    problems = [*_numbering_problems(fields), *_agent_problems(fields["Agent"], allowed)]
+    if fields["Task"]:
+        problems += _dependency_problems(fields["Dependency"], len(fields["Task"]))
+        problems += _catalogue_problems(text, allowed)
+    return Report(sorted(problems, key=lambda problem: problem.line or 0))
+
+
+def _text_fields(text: str) -> dict[str, list[_Entry]]:
+    fields: dict[str, list[_Entry]] = {name: [] for name in ("Task", *_JSON_FIELDS, "Server")}
     for line, content in enumerate(text.split("\n"), 1):
         if match := _FIELD.match(content):
-            fields[match[1]].append(_Line(int(match[2]), match[3], line))
+            fields[match[1]].append(_Entry(int(match[2]), match[3], line))
     servers = fields.pop("Server")
     fields["Agent"] = fields["Agent"] or servers
-    problems = []
-    for name, lines in fields.items():
-        if not lines:
-            problems.append(Problem(f"{name.upper()}_LINES_MISSING", f"no #{name}N line"))
-        elif [x.number for x in lines] != list(range(1, len(lines) + 1)):
-            problems.append(Problem(f"{name.upper()}_NUMBERS_NOT_SEQ", "not numbered 1, 2, 3"))
-    if len({len(lines) for lines in fields.values()}) > 1:
-        problems.append(Problem("COUNTS_MISMATCH", "the fields differ in count"))
-    names = {agent.name for agent in as_agents(agents)}
-    for x in fields["Agent"]:
-        if x.value not in names:
-            problems.append(Problem("AGENT_UNKNOWN", f"unknown agent {quoted(x.value)}", x.line))
-    tasks = len(fields["Task"])
-    for x in fields["Dependency"] if tasks else ():
-        references = [int(n) for n in _REFERENCE.findall(x.value)]
-        if not references and x.value.strip() != "None":
-            problems.append(Problem("DEPENDENCY_FORMAT_INVALID", quoted(x.value), x.line))
+    return fields
+
+
+def _json_fields(versions: Sequence[Version]) -> dict[str, list[_Entry]]:
+    steps = [step for version in versions for step in version.steps]
+    texts = {"Task": [step.task.text for step in steps]}
+    texts |= {name: [step.text(key) for step in steps] for name, key in _JSON_FIELDS.items()}
+    return {
+        name: [
+            _Entry(step.label or 0, text, step.task.line)
+            for step, text in zip(steps, column, strict=True)
+            if text
+        ]
+        for name, column in texts.items()
+    }
+
+
+def _numbering_problems(fields: Mapping[str, list[_Entry]]) -> Iterator[Problem]:
+    for name, entries in fields.items():
+        if not entries:
+            yield Problem(f"{name.upper()}_LINES_MISSING", f"no step has a #{name} field")
+        for due, entry in enumerate(entries, 1):
+            if entry.number != due:
+                message = f"#{name}{entry.number} stands where #{name}{due} should"
+                yield Problem(f"{name.upper()}_NUMBERS_NOT_SEQ", message, entry.line)
+                break
+    if len({len(entries) for entries in fields.values()}) > 1:
+        counts = ", ".join(f"{len(entries)} #{name}" for name, entries in fields.items())
+        yield Problem(
+            "COUNTS_MISMATCH", f"each step needs one of each field, but there are {counts}"
+        )
+
+
+def _agent_problems(entries: Sequence[_Entry], allowed: Mapping[str, Agent]) -> Iterator[Problem]:
+    for number, text, line in entries:
+        if text not in allowed:
+            message = (
+                f"step {number} names the agent {quoted(text)}; choose one of: {', '.join(allowed)}"
+            )
+            if text.strip() in allowed:
+                message = f"step {number}'s agent {quoted(text)} has spaces around its name"
+            yield Problem("AGENT_UNKNOWN", message, line)
+
+
+def _dependency_problems(entries: Sequence[_Entry], tasks: int) -> Iterator[Problem]:
+    for number, text, line in entries:
+        references = [int(digits) for digits in REFERENCE.findall(text)]
+        if not references and text.strip() != "None":
+            message = (
+                f"step {number}'s dependency {quoted(text)} is neither None nor steps such as #S1"
+            )
+            yield Problem("DEPENDENCY_FORMAT_INVALID", message, line)
         for reference in references:
+            start = f"step {number} depends on #S{reference}"
             if not 1 <= reference <= tasks:
-                problems.append(Problem("DEPENDENCY_OUT_OF_RANGE", f"#S{reference}", x.line))
-            if reference >= x.number:
-                problems.append(Problem("DEPENDENCY_FORWARD_REFERENCE", f"#S{reference}", x.line))
-    return Report(problems)
+                yield Problem(
+                    "DEPENDENCY_OUT_OF_RANGE", f"{start}, but the steps are 1 to {tasks}", line
+                )
+            if reference >= number:
+                yield Problem(
+                    "DEPENDENCY_FORWARD_REFERENCE", f"{start}, which does not come before it", line
+                )
+
+
+def _catalogue_problems(text: str, allowed: Mapping[str, Agent]) -> Iterator[Problem]:
+    if not any(agent.tools for agent in allowed.values()):
+        return
+    try:
+        _, versions = read_versions(text)
+    except InvalidPlan as error:
+        yield from error.problems
+        return
+    for version in versions:
+        for position, step in enumerate(version.steps, 1):
+            if agent := allowed.get(step.text("agent")):
+                yield from tool_problems(step, position, agent)

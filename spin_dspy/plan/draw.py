@@ -1,0 +1,116 @@
+"""Drawing a plan, with the steps that are skipped marked."""
+
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from spin_dspy.plan.steps import Step
+
+_LINE_CHARACTERS, _TASK_LINES = 34, 3
+_WIDTH, _HEIGHT, _GAP, _LINE_HEIGHT, _PADDING = 250, 82, 30, 17, 10
+_KEPT = 'fill="#e8f1fb" stroke="#2a6fb0"'
+_SKIPPED = 'fill="#f4f4f4" stroke="#888888" stroke-dasharray="5 4"'
+
+
+def mermaid(steps: Sequence[Step], skipped_numbers: Iterable[int] = ()) -> str:
+    """A Mermaid flowchart. Skipped steps are dashed, and say so."""
+    skipped = set(skipped_numbers)
+    lines = ["flowchart TD"]
+    for step in steps:
+        is_skipped = step.number in skipped
+        label = "<br/>".join(map(_mermaid_text, _label(step, is_skipped)))
+        lines.append(f'    S{step.number}["{label}"]' + (":::skipped" if is_skipped else ""))
+        arrow = "-.->" if is_skipped else "-->"
+        lines += [f"    S{need} {arrow} S{step.number}" for need in step.depends_on]
+    if skipped:
+        lines.append(
+            "    classDef skipped fill:#f4f4f4,color:#666,stroke:#888,stroke-dasharray:5 4"
+        )
+    return "\n".join(lines)
+
+
+def _mermaid_text(text: str) -> str:
+    """Mermaid reads HTML, Markdown and directives in labels, so only safe characters stay bare."""
+    return re.sub(r"[^\w ,.?!/'+=-]|_", lambda match: f"#{ord(match[0])};", text)
+
+
+def svg(steps: Sequence[Step], skipped_numbers: Iterable[int] = ()) -> str:
+    """A picture that needs no script or network. Steps in one row can run side by side."""
+    skipped = set(skipped_numbers)
+    corners = _corners(steps)
+    # The margin on the right is for arrows that pass a row.
+    width = max((x for x, _ in corners.values()), default=0) + _WIDTH + 2 * _GAP
+    height = max((y for _, y in corners.values()), default=0) + _HEIGHT + _PADDING
+    arrows = [
+        _arrow(corners[need], corners[step.number])
+        for step in steps
+        for need in step.depends_on
+        if need in corners
+    ]
+    boxes = [_box(step, corners[step.number], step.number in skipped) for step in steps]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+        f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12">'
+        f'<rect width="{width}" height="{height}" fill="white"/>{"".join(arrows + boxes)}</svg>'
+    )
+
+
+def _corners(steps: Sequence[Step]) -> dict[int, tuple[int, int]]:
+    """Each step goes one row below the lowest step that it needs."""
+    rows: dict[int, int] = {}
+    filled: Counter[int] = Counter()
+    corners = {}
+    for step in steps:
+        row = rows[step.number] = max(
+            (rows.get(need, -1) + 1 for need in step.depends_on), default=0
+        )
+        corners[step.number] = (
+            _PADDING + filled[row] * (_WIDTH + _GAP),
+            _PADDING + row * (_HEIGHT + _GAP),
+        )
+        filled[row] += 1
+    return corners
+
+
+def _arrow(start: tuple[int, int], end: tuple[int, int]) -> str:
+    if end[1] - start[1] == _HEIGHT + _GAP:
+        x, y = end[0] + _WIDTH // 2, end[1]
+        path = f"M{start[0] + _WIDTH // 2},{start[1] + _HEIGHT} L{x},{y - 12} V{y}"
+    else:
+        # Go down the lane beside the boxes, or the arrow would vanish behind one.
+        x, y = end[0] + _WIDTH - _GAP, end[1]
+        path = f"M{start[0] + _WIDTH},{start[1] + _HEIGHT // 2} h{_GAP // 2} V{y - _GAP // 2} H{x} V{y}"
+    return (
+        f'<path d="{path}" fill="none" stroke="#666"/><path d="M{x},{y} l-4,-7 h8 z" fill="#666"/>'
+    )
+
+
+def _box(step: Step, corner: tuple[int, int], is_skipped: bool) -> str:
+    x, y = corner
+    colour = "#666" if is_skipped else "#111"
+    texts = "".join(
+        f'<text x="{x + _PADDING}" y="{y + _LINE_HEIGHT * row + 3}" fill="{colour}" '
+        f'font-weight="{"bold" if row == 1 else "normal"}">{escape(line)}</text>'
+        for row, line in enumerate(_label(step, is_skipped), 1)
+    )
+    return (
+        f"<g><title>{escape(_printable(f'{step.agent}: {step.task}'))}</title>"
+        f'<rect x="{x}" y="{y}" width="{_WIDTH}" height="{_HEIGHT}" rx="6" '
+        f"{_SKIPPED if is_skipped else _KEPT}/>{texts}</g>"
+    )
+
+
+def _label(step: Step, is_skipped: bool) -> list[str]:
+    heading = f"{step.number}. {'(skipped) ' if is_skipped else ''}{step.agent}"
+    return [
+        *textwrap.wrap(_printable(heading), _LINE_CHARACTERS - 4, max_lines=1, placeholder="..."),
+        *textwrap.wrap(
+            _printable(step.task), _LINE_CHARACTERS, max_lines=_TASK_LINES, placeholder="..."
+        ),
+    ]
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,65 @@
+"""Choosing among the copies of a plan that was written more than once."""
+
+import re
+from collections.abc import Sequence
+from itertools import takewhile
+
+from spin_dspy.plan.repeats import wording
+from spin_dspy.plan.written import Version
+
+_SHARED_WORDS = 0.4  # of the shorter copy's, for two copies to be about the same query
+_MOST_CORRECTIONS = 2  # past this a model is in a loop, and its corrections mean nothing
+_WITHDRAWAL = re.compile(
+    r"\b(?:plan|response|above|that)(?: above)? (?:is|was) (?:not correct|incorrect|wrong)"
+    r"|\bcorrected (?:plan|version)"
+    r"|\b(?:ignore|disregard|scratch) (?:that|the (?:above|previous|first|plan above))",
+    re.IGNORECASE,
+)
+_ANOTHER_QUERY = re.compile(
+    r"\W{0,9}(?:user\W*$|(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:)",
+    re.IGNORECASE,
+)
+_TEMPLATE = re.compile(r"<[^<>]*>|[.\u2026]*")
+
+
+def in_order_of_preference(versions: Sequence[Version]) -> list[Version]:
+    """The copies that may stand as the plan: the first, unless it was withdrawn.
+
+    A model that runs on may plan for questions of its own, or break off in a later copy at the
+    end of a step. Neither kind of copy is offered.
+    """
+    real = [version for version in versions if _has_substance(version)]
+    if not real:
+        return list(versions[-1:])
+    first, first_tasks, first_words = real[0], _tasks(real[0]), _words(real[0])
+    copies = [first]
+    for version in real[1:]:
+        if any(map(_ANOTHER_QUERY.match, version.introduction)):
+            break
+        words = _words(version)
+        related = len(words & first_words) >= _SHARED_WORDS * min(len(words), len(first_words))
+        if _withdraws(version) or (related and not _is_start_of(_tasks(version), first_tasks)):
+            copies.append(version)
+    corrections = len(list(takewhile(_withdraws, copies[1:])))
+    return copies if corrections > _MOST_CORRECTIONS else copies[corrections:]
+
+
+def _has_substance(version: Version) -> bool:
+    """Not an outline, a remark on a step, or the prompt's template echoed back."""
+    return any(step.fields and not _TEMPLATE.fullmatch(step.task.text) for step in version.steps)
+
+
+def _withdraws(version: Version) -> bool:
+    return any(map(_WITHDRAWAL.search, version.introduction))
+
+
+def _tasks(version: Version) -> list[str]:
+    return [wording(step.task.text) for step in version.steps]
+
+
+def _words(version: Version) -> set[str]:
+    return set(re.findall(r"\w{4,}", " ".join(_tasks(version))))
+
+
+def _is_start_of(tasks: list[str], longer: list[str]) -> bool:
+    return len(tasks) < len(longer) and tasks == longer[: len(tasks)]
