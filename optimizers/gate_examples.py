@@ -44,7 +44,8 @@ def sample(runs: Sequence[Run]) -> list[Run]:
     for index, run in order:
         taken[run.scenario] += 1
         turns.append((taken[run.scenario], index))
-    chosen, steps = [], 0
+    chosen: list[int] = []
+    steps = 0
     for _, index in sorted(turns, key=lambda turn: turn[0]):
         steps += min(len(labelled[index].steps), MAX_STEPS)
         if steps > MAX_SAMPLED_STEPS:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.linalg import block_diag, eigh
 from scipy.optimize import minimize
 from sklearn.utils.extmath import randomized_svd
 
@@ -11,7 +12,7 @@ from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
 from spin_dspy.lm.embeddings import DIMENSIONS
 from spin_dspy.modules.gate.familiarity import Familiarity, Subspace, checksum
-from spin_dspy.modules.gate.features import MEASUREMENTS, WIDTH
+from spin_dspy.modules.gate.features import MEASUREMENTS
 from spin_dspy.modules.gate.gate import Head, Scorer
 from spin_dspy.modules.gate.numbers import probability
 from spin_dspy.optimizers.gate_examples import Example
@@ -19,6 +20,7 @@ from spin_dspy.optimizers.gate_examples import Example
 # A block's scale sets how hard the ridge penalty holds its weights back.
 MEASUREMENT_SCALE = 0.2
 EMBEDDING_SCALES = (0.7, 1.0, 0.7)  # the task, its opening, its expected output
+COMPONENTS = 32  # of each embedding
 BIAS_SCALE = 3.0
 PENALTIES = np.array([0.25, 1.0])  # each prefix, best stop
 ITERATIONS = 80
@@ -32,8 +34,7 @@ LOWEST_LIMIT = 0.3  # logs made from a few templates must not make every rewordi
 
 def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> Scorer:
     """Fit both heads by penalised likelihood. They share each pass over the features."""
-    rows = np.vstack(features)
-    centre, scale = _standardise(rows)
+    rows, centre, basis = _reduce(np.vstack(features))
     lengths = np.array([len(example.steps) for example in examples])
     starts = np.cumsum(lengths) - lengths
     plan = np.repeat(np.arange(len(examples)), lengths)
@@ -46,7 +47,7 @@ def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> S
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         heads = flat.reshape(2, -1)
-        by_step = heads[:, :-2].reshape(4, WIDTH).astype(np.float32) @ rows.T
+        by_step = heads[:, :-2].reshape(4, -1).astype(np.float32) @ rows.T
         scores = by_step[::2] + np.roll(by_step[1::2], -1, axis=1) * is_cut
         prefix, stop = scores + heads[:, -2:] @ biases.T
         stop -= np.logaddexp.reduceat(stop, starts)[plan]
@@ -58,31 +59,33 @@ def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> S
         penalty = PENALTIES[:, None] * heads
         return loss + (penalty * heads).sum() / 2, (gradient + penalty).ravel()
 
-    start = np.zeros(2 * (2 * WIDTH + 2))
+    start = np.zeros(2 * (2 * rows.shape[1] + 2))
     options = {"maxiter": ITERATIONS, "ftol": 1e-6}
     fitted = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
-    each_prefix, best_stop = (_head(head, centre, scale) for head in fitted.reshape(2, -1))
+    each_prefix, best_stop = (_head(head, centre, basis) for head in fitted.reshape(2, -1))
     return Scorer(each_prefix=each_prefix, best_stop=best_stop)
 
 
-def _standardise(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centre and scale in place: measurements one by one, and each embedding as a whole."""
+def _reduce(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Scale the measurements, and keep each embedding's main directions.
+
+    Returns `(rows - centre) @ basis`, the centre and the basis. The floors under the spreads keep
+    a feature that hardly varied in training from deciding a new plan.
+    """
     centre = rows.mean(axis=0)
     rows -= centre
-    variance = np.einsum("ij,ij->j", rows, rows) / len(rows)
-    spreads = np.sqrt(variance[MEASUREMENTS:].reshape(-1, DIMENSIONS).sum(axis=1))
-    # The floors keep a feature that hardly varied in training from deciding a new plan.
-    scale = np.append(
-        MEASUREMENT_SCALE / np.maximum(np.sqrt(variance[:MEASUREMENTS]), 0.05),
-        np.repeat(EMBEDDING_SCALES / np.maximum(spreads, 0.5), DIMENSIONS),
-    )
-    rows *= scale.astype(np.float32)
-    return centre, scale
+    blocks = np.split(rows, range(MEASUREMENTS, rows.shape[1], DIMENSIONS), axis=1)
+    bases = [np.diag(MEASUREMENT_SCALE / np.maximum(blocks[0].std(axis=0), 0.05))]
+    for block, scale in zip(blocks[1:], EMBEDDING_SCALES, strict=True):
+        variances, directions = eigh(block.T @ block / len(block), driver="evd")
+        bases.append(directions[:, -COMPONENTS:] * scale / max(variances.sum(), 0.25) ** 0.5)
+    reduced = [block @ basis for block, basis in zip(blocks, bases, strict=True)]
+    return np.hstack(reduced, dtype=np.float32), centre, block_diag(*bases)
 
 
-def _head(fitted: np.ndarray, centre: np.ndarray, scale: np.ndarray) -> Head:
-    """Fold the standardisation into the weights, so that scoring needs none."""
-    kept, skipped = fitted[:-2].reshape(2, WIDTH) * scale
+def _head(fitted: np.ndarray, centre: np.ndarray, basis: np.ndarray) -> Head:
+    """Fold the reduction into the weights, so that scoring needs none."""
+    kept, skipped = fitted[:-2].reshape(2, -1) @ basis.T
     cut, whole = fitted[-2:] * BIAS_SCALE - kept @ centre
     return Head(
         kept=kept.tolist(), skipped=skipped.tolist(), cut=cut - skipped @ centre, whole=whole
@@ -114,7 +117,7 @@ def fit_familiarity(runs: Sequence[Run], subjects: np.ndarray) -> Familiarity:
 
 
 def _subspace(vectors: np.ndarray, rank: int) -> Subspace:
-    vectors = np.unique(vectors, axis=0)
+    vectors = np.array(list({vector.tobytes(): vector for vector in vectors}.values()))
     centre = vectors.mean(axis=0)
-    _, spread, directions = randomized_svd(vectors - centre, rank, random_state=0)
+    _, spread, directions = randomized_svd(vectors - centre, rank, n_iter=2, random_state=0)
     return Subspace(centre=centre.tolist(), directions=directions[spread > 1e-4].tolist())

@@ -12,8 +12,10 @@ from spin_dspy.modules.gate.familiarity import subject
 from spin_dspy.modules.gate.features import describe
 from spin_dspy.modules.gate.gate import MAX_STEPS, Gate
 from spin_dspy.modules.gate.outputs import OutputGate
+from spin_dspy.optimizers.calibration import calibrate, scenarios_needed
 from spin_dspy.optimizers.gate_examples import examples_from, sample
 from spin_dspy.optimizers.gate_fitting import fit_familiarity, fit_scorer
+from spin_dspy.optimizers.output_fitting import fit_answer_scorer
 
 FOLDS = 5
 
@@ -80,9 +82,29 @@ def out_of_fold(runs: Sequence[Run]) -> list[Scored]:
     return GateTrainer(runs).out_of_fold()
 
 
-def fit_output_gate(runs: Sequence[Run], risk: float = 0.05) -> OutputGate | None:
-    """Fit the decision on real outputs, or return `None` where the labels are too few."""
-    return None
+def fit_output_gate(
+    runs: Sequence[Run], risk: float = 0.05, cut_risk: float = 0.02
+) -> OutputGate | None:
+    """Fit the decision on real outputs, or return `None` where the labels are too few.
+
+    `risk` bounds the answers lost by stopping because the answer seems to have arrived.
+    `cut_risk` bounds the premature stops made because the query seems covered.
+    """
+    if len({run.scenario for run in runs if run.answered_at}) < scenarios_needed(risk):
+        return None
+    return output_gate_from(out_of_fold(runs), risk, cut_risk)
+
+
+def output_gate_from(
+    scored: Sequence[Scored], risk: float = 0.05, cut_risk: float = 0.02
+) -> OutputGate | None:
+    """Do what `fit_output_gate` does, for a caller that has the out-of-fold scores."""
+    runs = [each.run for each in scored]
+    fitted = fit_answer_scorer(runs, [each.scores for each in scored], risk)
+    if fitted is None:
+        return None
+    covered = calibrate(runs, [each.trusted_scores for each in scored], cut_risk)
+    return OutputGate(scorer=fitted[0], threshold=fitted[1], covered_threshold=covered)
 
 
 def _require_both_classes(runs: Sequence[Run]) -> None:

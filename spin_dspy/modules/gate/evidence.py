@@ -1,0 +1,91 @@
+"""What the finished steps of a run show, read without a language model."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from spin_dspy.data.runs import StepRecord
+from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.lm.embeddings import DIMENSIONS, embed
+from spin_dspy.plan.steps import Step
+
+READ_CHARACTERS = 400  # an output says at its start whether it is an answer
+MEASUREMENTS = 7  # the leading columns; the rest are the output's embedding
+WIDTH = MEASUREMENTS + DIMENSIONS
+SURE = 1e-3  # coverage is clipped this far from 0 and 1
+
+_NOTHING = re.compile(r"[\W_]*(?:(?:none|null|nan|n/a)[\W_]*)?", re.IGNORECASE)
+# "No anomalies were found" and "the pump failed" are answers, so neither wording is here.
+_APOLOGY = re.compile(
+    r"""
+      ^\W*(?:error|traceback|failed|timeout|timed\ out)\b\s*(?:[:(.!-]|$|to\b|after\b|while\b)
+    | ^[\w.]*\w(?:error|exception):
+    | \b(?:sorry|apologi[sz]e|unfortunately|unable\ to|not\ able\ to|an\ error\ occurred)\b
+    | \b(?:i|we)\ (?:cannot|can.t|could\ not|couldn.t|(?:do\ not|don.t)\ (?:have|know))\b
+    | \b(?:cannot|could\ not)\ (?:find|access|be\ (?:found|completed|performed|retrieved))\b
+    | \b(?:task|request|query|call|tool)\ (?:has\ )?(?:failed|timed\ out)\b
+    | \b(?:not\ (?:being\ )?found|does\ not\ exist|not\ (?:a\ valid|available|accessible)|unavailab)
+    | \bno\ (?:such|data|results?)\b
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def failed(record: StepRecord) -> bool:
+    """Say whether a step ended in an error, reported or hidden in its output, or never ran."""
+    return (
+        record.state in ("failed", "skipped")
+        or bool(record.error)
+        or hidden_error(record.output) is not None
+    )
+
+
+def looks_like_a_miss(record: StepRecord) -> bool:
+    """Say whether a step failed, returned nothing, apologised or only echoed its plan."""
+    text = _start(record)
+    return (
+        failed(record)
+        or bool(_NOTHING.fullmatch(text) or _APOLOGY.search(text))
+        or (_calls_no_tool(record) and text == record.expected_output.strip()[:READ_CHARACTERS])
+    )
+
+
+def finished_prefix(steps: Sequence[Step], records: Sequence[StepRecord]) -> list[StepRecord]:
+    """Return the records in the plan's order, up to the first step that has not finished."""
+    by_number = {record.number: record for record in records if record.state != "running"}
+    prefix = []
+    for step in steps:
+        if step.number not in by_number:
+            break
+        prefix.append(by_number[step.number])
+    return prefix
+
+
+def describe_outputs(
+    query: str, records: Sequence[StepRecord], scores: Sequence[float]
+) -> np.ndarray:
+    """Return a row for each record of a finished prefix. `scores` are the gate's, for the plan."""
+    starts = [_start(record) for record in records]
+    vectors = embed([query, *starts])
+    covered = np.clip([0, *scores, 1][: len(records) + 1], SURE, 1 - SURE)
+    log_odds = np.log(covered / (1 - covered)) / 3
+    misses = np.array([looks_like_a_miss(record) for record in records], dtype=float)
+    columns = [
+        log_odds[1:],
+        log_odds[:-1],
+        np.diff(covered),  # how likely this is the step that completes the query
+        np.cumsum(misses) > misses,  # an earlier step missed
+        vectors[1:] @ vectors[0],
+        (vectors[1:] * embed([record.task for record in records])).sum(axis=1),
+        np.log1p([len(start) for start in starts]) / 3,
+    ]
+    return np.column_stack([*columns, vectors[1:]])
+
+
+def _start(record: StepRecord) -> str:
+    return (record.output or "").strip()[:READ_CHARACTERS]
+
+
+def _calls_no_tool(record: StepRecord) -> bool:
+    return (record.tool or "").casefold() == "none"
