@@ -67,7 +67,7 @@ class Numbering:
             _COMMENT.sub(" ", texts[0])
         )
         if loose or any(other != numbers for other in others):
-            message = f"{name}'s dependency {written} can be read in two ways; list each step, as in #S1, #S2"
+            message = f"{name}'s dependency {written} can be read in two ways; list each step"
             findings.problem("DEPENDENCY_AMBIGUOUS", message, line)
             return []
         needs = self._positions_of(numbers, position, line, findings)

@@ -18,7 +18,8 @@ _REWORKS = re.compile(
 )
 _NO_TASK = re.compile(
     r"\W{0,9}(?:none|n/a)\W{0,9}$"
-    r"|(?:there (?:is|are) |since .{0,200})?no (?:further|additional|more|other) (?:task|step|action)",
+    r"|(?:there (?:is|are) |since .{0,200})?no (?:further|additional|more|other)"
+    r" (?:task|step|action)",
     re.IGNORECASE,
 )
 
@@ -41,7 +42,7 @@ def staff(
     needed: set[int] = set()
     for source, step in reversed(list(zip(written, steps, strict=True))):
         if not agents[step.number] and step.number not in needed and _can_go(source, step):
-            message = f"dropped step {step.number}, which has no agent and no work of its own: {step.task!r}"
+            message = f"dropped step {step.number}, which has no agent and no work: {step.task!r}"
             findings.change("STEP_WITHOUT_AGENT", message, source.task.line)
             continue
         if not agents[step.number]:
@@ -60,7 +61,8 @@ def _named(source: WrittenStep, step: Step, names: AgentNames, findings: Finding
     if len(readings) != 1 or len(candidates := readings.pop()) != 1:
         return ""
     if _texts(source) != [candidates[0]]:
-        message = f"step {step.number}'s agent {quoted(' / '.join(_texts(source)))} read as {candidates[0]!r}"
+        written = quoted(" / ".join(_texts(source)))
+        message = f"step {step.number}'s agent {written} read as {candidates[0]!r}"
         findings.change("AGENT_RENAMED", message, source.line("agent"))
     return candidates[0]
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 
 from spin_dspy.plan.dependencies import read_dependencies
 from spin_dspy.plan.json_form import read_json, write_json
@@ -63,9 +62,13 @@ def _reasoning_end(reply: str) -> int:
     return marker.end() if plan_follows or not in_a_field else 0
 
 
-def dialect_of(steps: Sequence[Step]) -> Dialect:
-    """The text dialect that can hold these steps."""
-    return "fork" if any(step.tool or step.args for step in steps) else "spin"
+def dialect_of(text: str) -> Dialect:
+    """The dialect that a plan is written in, however faulty it is."""
+    try:
+        _, versions = read_versions(text)
+    except InvalidPlan:
+        return "json"
+    return versions[0].dialect if versions else "spin"
 
 
 def read_steps(text: str) -> list[Step]:

@@ -59,7 +59,8 @@ def tool_problems(step: WrittenStep, position: int, agent: Agent) -> Iterator[Pr
     if not agent.tools or tool is None or tool == NO_TOOL:
         return
     if tool not in agent.tools:
-        message = f"step {position} names the tool {quoted(tool)}; {agent.name} has: {', '.join(agent.tools)}"
+        known = ", ".join(agent.tools)
+        message = f"step {position} names the tool {quoted(tool)}; {agent.name} has: {known}"
         yield Problem("TOOL_UNKNOWN", message, step.line("tool"))
     elif "args" in step.fields:
         arguments = read_arguments(step.text("args"))
