@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from spin_dspy.data.bundled_labels import apply_bundled
 from spin_dspy.data.label_matching import apply_outcomes
@@ -36,6 +36,7 @@ class Logs:
     skipped: list[Skip] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     copies: list[str] = field(default_factory=list)  # logs left out as copies of another
+    empty: list[str] = field(default_factory=list)  # logs of runs that have no steps
     ignored: list[str] = field(default_factory=list)  # files of types that are never logs
 
     def summary(self) -> list[str]:
@@ -47,9 +48,15 @@ class Logs:
         lines = [f"read {_count(len(runs), 'run')} of {scenarios}: {labelled:,} labelled"]
         if graded:
             lines[0] += f", {graded:,} with a logged grade"
+        if synthetic := sum(run.synthetic for run in runs):
+            lines[0] += f", {synthetic:,} synthetic"
         sources = Counter(run.source for run in runs)
         lines += _first([f"  {name}: {_count(count, 'run')}" for name, count in sources.items()])
-        for title, files in (("copies, counted once", self.copies), ("not logs", self.ignored)):
+        for title, files in (
+            ("copies, counted once", self.copies),
+            ("runs with no steps, left out", self.empty),
+            ("not logs", self.ignored),
+        ):
             if files:
                 lines.append(f"{title}: {_some(files)}")
         lines += _first([f"skipped {line}" for line in _skip_lines(self.skipped)])
@@ -84,6 +91,7 @@ def read_logs(
             collection.skipped,
             collection.warnings,
             [collection.shown(copy.location) for f in collection.runs for copy in f.copies],
+            collection.empty,
             collection.ignored,
         )
 
@@ -91,7 +99,8 @@ def read_logs(
 def _collect(paths: "Source | Iterable[Source]") -> Collection:
     collection = Collection()
     single = isinstance(paths, str | os.PathLike | Mapping) or hasattr(paths, "features")
-    for position, source in enumerate([paths] if single else paths, 1):
+    listed: Any = [paths] if single else paths
+    for position, source in enumerate(listed, 1):
         name = "dataset" if position == 1 else f"dataset{position}"
         if isinstance(source, str | os.PathLike):
             collection.add_path(source)
@@ -108,6 +117,9 @@ def _collect(paths: "Source | Iterable[Source]") -> Collection:
 def _check_skips(collection: Collection, strict: bool) -> None:
     reasons = _first([f"  {line}" for line in _skip_lines(collection.skipped)])
     if not collection.runs:
+        reasons += _first([f"  {file}: the run has no steps" for file in collection.empty])
+        if others := len(collection.scenarios) + len(collection.grades):
+            reasons.append(f"  {others:,} scenarios or grades were read, which only add to runs")
         hint = ["  looked for .json, .jsonl, .parquet and .txt files, and saved datasets"]
         raise InputError("\n".join(["no runs were found in the logs", *(reasons or hint)]))
     if strict and reasons:
@@ -122,6 +134,10 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():
+            # This pair files the new objects as old, where the next collection would visit each.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

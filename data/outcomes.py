@@ -7,8 +7,10 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from spin_dspy.data.readers.found import Record, Unreadable, id_text
 from spin_dspy.data.readers.sources import decode
@@ -41,6 +43,12 @@ class Label:
     plan_hash: str | None = None
 
 
+class Layout(NamedTuple):
+    separator: str
+    header: list[str]
+    line: int
+
+
 def plan_hash(run: Run) -> str:
     """Hash a run's query and tasks, which are all that `covered_at` depends on."""
     return text_hash([run.query, *(step.task for step in run.steps)])
@@ -71,8 +79,13 @@ def read_rows(path: Path) -> Iterator[tuple[int, Record]]:
     text = read_text(path, MAX_FILE)
     if not text.strip():
         return iter(())
-    is_json = re.match(r"\s*(\{|\[\s*[\[{\]])", text)
-    return _json_rows(path, text) if is_json else _csv_rows(path, text)
+    return _json_rows(path, text) if is_json(path, text) else _csv_rows(path, text)
+
+
+def is_json(path: Path, text: str) -> bool:
+    return path.suffix.lower() in (".json", ".jsonl") or bool(
+        re.match(r"\s*(\{|\[\s*[\[{\]])", text)
+    )
 
 
 def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
@@ -90,20 +103,29 @@ def _json_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
             yield number, {_column(key): value for key, value in row.items()}
 
 
-def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+def csv_layout(path: Path, text: str) -> Layout:
+    """Find the separator and the header, which is the first row to name both needed columns."""
+    for separator in _SEPARATORS:
+        # Not strict, since under the wrong separator sound quoting looks broken.
+        for line, cells in islice(_csv_cells(path, text, separator, strict=False), _HEADER_WITHIN):
+            header = [_column(cell) for cell in cells]
+            if "run" in header and "covered_at" in header:
+                _check_header(path, header)
+                return Layout(separator, header, line)
+    raise InputError(f"{path}: no header row with the columns `run` and `covered_at`")
+
+
+def _csv_cells(
+    path: Path, text: str, separator: str, strict: bool = True
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
+    )
     try:
-        for separator in _SEPARATORS:
-            reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-            for cells in islice(reader, _HEADER_WITHIN):
-                header = [_column(cell) for cell in cells]
-                if "run" in header and "covered_at" in header:
-                    _check_header(path, header)
-                    rows = ((reader.line_num, cells) for cells in reader)
-                    yield from _rows_under(path, header, rows)
-                    return
+        for cells in reader:
+            yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: not valid CSV: {error}") from error
-    raise InputError(f"{path}: no header row with the columns `run` and `covered_at`")
 
 
 def _check_header(path: Path, header: list[str]) -> None:
@@ -112,13 +134,12 @@ def _check_header(path: Path, header: list[str]) -> None:
             raise InputError(f"{path}: two columns are named `{column}`")
 
 
-def _rows_under(
-    path: Path, header: list[str], rows: Iterable[tuple[int, list[str]]]
-) -> Iterator[tuple[int, Record]]:
+def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
+    separator, header, header_line = csv_layout(path, text)
     # In a sheet for a person an empty cell is work not yet done. In an export it is null.
-    is_sheet = "plan" in header
-    for line, cells in rows:
-        if not "".join(cells).strip() or list(map(_column, cells)) == header:
+    is_sheet = "plan" in header or "suggested" in header
+    for line, cells in _csv_cells(path, text, separator):
+        if line <= header_line or not "".join(cells).strip() or list(map(_column, cells)) == header:
             continue
         if "".join(cells[len(header) :]).strip():
             raise InputError(f"{path}, line {line}: more cells than the header has columns")
@@ -126,17 +147,18 @@ def _rows_under(
         if is_sheet and not row.get("covered_at", "").strip():
             row["covered_at"] = UNFILLED
         name = row.get("run", "")
-        if name.startswith("'") and name[1:].lstrip(" ").startswith(FORMULA_STARTS):
+        if name.startswith("'") and name[1:].lstrip().startswith(FORMULA_STARTS):
             row["run"] = name[1:]
         yield line, row
 
 
+@lru_cache(maxsize=256)
 def _column(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
 def _label(row: Record, line: int) -> Label | None:
-    version = _step(row, "version") or VERSION
+    version = step_in(row, "version") or VERSION
     if version > VERSION:
         raise Unreadable(f"version {version}, but this release reads {VERSION}: upgrade spin-dspy")
     name = row.get("run")
@@ -148,12 +170,12 @@ def _label(row: Record, line: int) -> Label | None:
     if _cell(row, "covered_at") == UNFILLED:
         return None
     outcome = Outcome(
-        _step(row, "covered_at"),
-        _step(row, "answered_at"),
+        step_in(row, "covered_at"),
+        step_in(row, "answered_at"),
         _sure(row),
         str(row.get("labelled_by") or "").strip() or None,
     )
-    return Label(name, outcome, line, _step(row, "steps"), _cell(row, "plan_hash") or None)
+    return Label(name, outcome, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
 
 
 def _cell(row: Record, column: str) -> str:
@@ -161,7 +183,11 @@ def _cell(row: Record, column: str) -> str:
     return "" if value is None else str(value).strip().casefold()
 
 
-def _step(row: Record, column: str) -> int | None:
+def step_in(row: Record, column: str) -> int | None:
+    """Read a step's number from a cell, however it was saved."""
+    value = row.get(column)
+    if value is None or (type(value) is int and value > 0):
+        return value
     text = _cell(row, column)
     if text in _NULLS or text == UNFILLED:
         return None

@@ -1,12 +1,9 @@
 """Errors that a tool reports inside an output that claims success."""
 
-import re
-
 from pydantic_core import from_json
 
 # What MCP servers put in place of a result when a tool raises or does not exist.
 _SERVER_ERRORS = ("Error executing tool", "Error calling tool", "Unknown tool:")
-_ERROR_KEY = re.compile(r'"(?:error|isError)"')
 _NO_ERROR = ("", "none", "null")
 
 
@@ -22,8 +19,8 @@ def hidden_error(output: object) -> str | None:
         text = output.lstrip()
         if text.startswith(_SERVER_ERRORS):
             return text.rstrip()
-        if not text.startswith(("{", "[")) or not _ERROR_KEY.search(text):
-            return None
+        if 'rror"' not in text or not text.startswith(("{", "[")):
+            return None  # spares decoding nearly every output
         try:
             output = from_json(text)
         except ValueError:

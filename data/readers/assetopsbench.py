@@ -1,6 +1,6 @@
 """Runs of the current AssetOpsBench and its forks: plan-execute steps, and agents' turns."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -10,8 +10,10 @@ from spin_dspy.data.readers.found import (
     Id,
     Record,
     Text,
+    Unreadable,
     arguments,
     check_size,
+    checked_step,
     content_hash,
     id_text,
     output_text,
@@ -80,19 +82,23 @@ class _Header(Struct):
     runner_meta: _RunnerMeta | None = None
 
 
+_STEPS, _TURNS = list[_Step], list[_Turn]
+T = TypeVar("T")
+
+
 def read_saved_run(record: Record) -> FoundRun:
     header = msgspec.convert(record, _Header, strict=False)
     history = record.get("trajectory") or record.get("history") or []
     logged: object
     if isinstance(history, dict):
-        logged = turns = msgspec.convert(history.get("turns") or [], list[_Turn], strict=False)
-        steps, effort = _from_turns(turns)
+        logged = turns = _part("turns", history.get("turns") or [], _TURNS)
+        steps, effort = _from_turns(turns, header.answer)
     elif isinstance(history, list) and history and _is_turn(history[0]):
-        logged = turns = msgspec.convert(history, list[_Turn], strict=False)
-        steps, effort = _from_turns(turns)
+        logged = turns = _part("turns", history, _TURNS)
+        steps, effort = _from_turns(turns, header.answer)
     else:
-        results = msgspec.convert(history, list[_Step], strict=False)
-        plan = msgspec.convert(record.get("plan") or [], list[_Step], strict=False)
+        results = _part("executed steps", history, _STEPS)
+        plan = _part("plan", record.get("plan") or [], _STEPS)
         logged = (plan, results)
         steps, effort = _from_plan(plan, results)
     check_size(header.question, len(steps))
@@ -108,6 +114,13 @@ def read_saved_run(record: Record) -> FoundRun:
     )
     scenario_id = id_text(scenario.id if header.scenario_id is None else header.scenario_id)
     return FoundRun(run, content_hash((header, logged)), id_text(header.run_id), scenario_id)
+
+
+def _part(name: str, logged: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(logged, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise Unreadable(f"in its {name}: {error}") from error
 
 
 def _is_turn(entry: object) -> bool:
@@ -151,29 +164,38 @@ def _record(
     if tool is None and ran.tool is not None and planned.expected_output in (None, output):
         output = None  # the `none` tool echoes the expected output, which is no evidence
     error = output_text(ran.error) if ran.error else hidden_error(output)
-    return StepRecord(
-        number=number,
-        task=planned.task,
-        agent=ran.server or ran.agent or "",
-        depends_on=[positions.get(step, step) for step in planned.dependencies or ()],
-        expected_output=planned.expected_output or "",
-        tool=tool,
-        args=arguments(ran.tool_args),
-        state="planned" if result is None else "failed" if error else "done",
-        output=output,
-        error=error,
-        seconds=None if ran.duration_ms is None else ran.duration_ms / 1000,
+    return checked_step(
+        {
+            "number": number,
+            "task": planned.task,
+            "agent": ran.server or ran.agent or "",
+            "depends_on": [positions.get(step, step) for step in planned.dependencies or ()],
+            "expected_output": planned.expected_output or "",
+            "tool": tool,
+            "args": arguments(ran.tool_args),
+            "state": "planned" if result is None else "failed" if error else "done",
+            "output": output,
+            "error": error,
+            "grade": None,
+            "seconds": None if ran.duration_ms is None else ran.duration_ms / 1000,
+        }
     )
 
 
-def _from_turns(turns: list[_Turn]) -> tuple[list[StepRecord], dict[str, float]]:
+def _from_turns(
+    turns: list[_Turn], answer: str | None
+) -> tuple[list[StepRecord], dict[str, float]]:
     """An agent writes no plan, so each of its tool calls stands for a step."""
     calls = [call for turn in turns for call in turn.tool_calls or ()]
     effort: dict[str, float] = {"tool_calls": len(calls), "api_calls": len(turns)}
     if any(turn.input_tokens for turn in turns):
         effort["tokens_sent"] = sum(turn.input_tokens or 0 for turn in turns)
         effort["tokens_received"] = sum(turn.output_tokens or 0 for turn in turns)
-    return [_call_record(number, call) for number, call in enumerate(calls, 1)], effort
+    steps = [_call_record(number, call) for number, call in enumerate(calls, 1)]
+    if turns and answer and not steps:
+        task = "Answer without calling a tool"
+        steps = [StepRecord(number=1, task=task, agent="", state="done", output=answer)]
+    return steps, effort
 
 
 def _call_record(number: int, call: _Call) -> StepRecord:

@@ -12,6 +12,7 @@ from spin_dspy.data.readers import sources
 from spin_dspy.data.readers.artifact_layout import is_effort_file
 from spin_dspy.data.readers.formats import read_record
 from spin_dspy.data.readers.found import (
+    EmptyRun,
     Found,
     FoundGrade,
     FoundRun,
@@ -45,6 +46,7 @@ class Collection:
     scenarios: list[FoundScenario] = field(default_factory=list)
     grades: list[tuple[str, FoundGrade]] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     _typed: dict[str, str] = field(default_factory=dict)
@@ -81,6 +83,8 @@ class Collection:
                 raise Unreadable("not a .json, .jsonl, .parquet or .txt file")
             else:
                 self.ignored.append(self.shown(path))
+        except EmptyRun:
+            self.empty.append(self.shown(path))
         except (Unreadable, InputError, OSError) as error:
             self.skip(path, error)
 
@@ -105,7 +109,9 @@ class Collection:
         first = next(rows, None)
         if first is None:
             raise Unreadable("the file is empty")
-        if isinstance(first[1], dict) and first[1].get("format") == "spin-journal":
+        if not isinstance(first[1], dict) and sources.is_one_document(path):
+            self._add_rows(path, sources.json_rows(path))
+        elif isinstance(first[1], dict) and first[1].get("format") == "spin-journal":
             from spin_dspy.data.readers.journal import read_journal
 
             run = read_journal(Path(path))
@@ -140,13 +146,14 @@ class Collection:
                     raise record
                 self._add(path, row, read_record(record))
                 good += 1
+            except EmptyRun:
+                self.empty.append(self.shown(path) + (f"#{row}" if row else ""))
+                good += 1
             except Unreadable as error:
                 bad.append((row, str(error)))
                 if not good and len(bad) >= HOPELESS_AFTER:
-                    raise Unreadable(
-                        f"none of its first {HOPELESS_AFTER} rows can be read; "
-                        f"row {bad[0][0]}: {bad[0][1]}"
-                    ) from error
+                    first = f"row {bad[0][0]}: {bad[0][1]}"
+                    raise Unreadable(f"{first} (given up after {len(bad)} bad rows)") from error
         if not good and len({reason for _, reason in bad}) <= 1:
             raise Unreadable(bad[0][1] if bad else "it holds no rows")
         for row, reason in bad:

@@ -43,11 +43,12 @@ def _reader_for(record: Record) -> Callable[[Record], Found]:
         return read_judge_log
     if get("text") is not None and ("characteristic_form" in record or "id" in record):
         return read_scenario
-    if get("query") is not None and get("reply") is not None:
+    if get("query") is not None and "reply" in record:
         return read_reply
     if "run" in record and "covered_at" in record:
         raise Unreadable("an outcomes file, not a log: pass it with --outcomes")
-    keys = ", ".join(str(key)[:30] for key in list(record)[:_KEYS_SHOWN]) or "none"
+    filled = [str(key)[:30] for key, value in record.items() if value is not None]
+    keys = ", ".join(filled[:_KEYS_SHOWN]) or "none"
     raise Unreadable(
         f"not a known log format (its keys: {keys}); the minimal form needs `query` and `steps`"
     )

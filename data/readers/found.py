@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from pydantic_core import from_json
 
-from spin_dspy.data.runs import Run, Status
+from spin_dspy.data.runs import Run, Status, StepRecord
 
 MAX_STEPS = 1_000
 MAX_TEXT = 100_000  # characters in a query or a task; outputs may be longer
@@ -21,9 +21,16 @@ STATUSES: dict[str, Status] = {
     "not accomplished": "not accomplished",
 }
 
+_STEP_FIELDS = set(StepRecord.model_fields)
+_new, _set = object.__new__, object.__setattr__
+
 
 class Unreadable(ValueError):
     """A file or one of its rows is skipped. The message is the reason."""
+
+
+class EmptyRun(Unreadable):
+    """A sound log of a run that ended before its first step."""
 
 
 @dataclass(slots=True)
@@ -61,9 +68,26 @@ class FoundGrade:
 Found = FoundRun | FoundScenario | FoundGrade
 
 
+def checked_step(fields: Record) -> StepRecord:
+    """Make a step from a value for each of its fields, whose types the reader has checked.
+
+    Validating them again would take a third of the reading time, and `model_construct` is slower
+    still. Steps are frozen, so they can share one set of field names, which halves their memory.
+    """
+    step = _new(StepRecord)
+    _set(step, "__dict__", fields)
+    _set(step, "__pydantic_fields_set__", _STEP_FIELDS)
+    _set(step, "__pydantic_extra__", None)
+    _set(step, "__pydantic_private__", None)
+    return step
+
+
 def content_hash(value: object) -> int:
     """Hash what was decoded and not the bytes, so that a copy saved another way is still one."""
-    return hash(msgspec.json.encode(value))
+    try:
+        return hash(msgspec.msgpack.encode(value))
+    except OverflowError:  # an integer beyond 64 bits, which only the slower JSON can hold
+        return hash(msgspec.json.encode(value))
 
 
 def id_text(value: Id) -> str | None:
@@ -77,7 +101,7 @@ def output_text(output: object) -> str | None:
     """Turn a logged output into text, taking MCP's content blocks out of their wrapping."""
     if output is None or isinstance(output, str):
         return output
-    blocks = output if isinstance(output, list) else [output]
+    blocks: list[Any] = output if isinstance(output, list) else [output]
     if blocks and all(isinstance(block, dict) and block.get("type") == "text" for block in blocks):
         return "\n".join(str(block.get("text", "")) for block in blocks)
     return msgspec.json.encode(output).decode()
@@ -98,6 +122,6 @@ def check_size(query: str, step_count: int) -> None:
     if not query or query.isspace():
         raise Unreadable("the run has no question")
     if step_count == 0:
-        raise Unreadable("the run has no steps")
+        raise EmptyRun("the run has no steps")
     if step_count > MAX_STEPS:
         raise Unreadable(f"the run has {step_count:,} steps; the limit is {MAX_STEPS:,}")

@@ -6,12 +6,21 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from spin_dspy.data.readers.found import FoundGrade, FoundScenario, Id, Record, Text, id_text
+from spin_dspy.data.readers.found import (
+    FoundGrade,
+    FoundScenario,
+    Id,
+    Record,
+    Text,
+    id_text,
+    output_text,
+)
 
 # A scorer that crashed also writes `passed: false`, and says so at the start of its rationale.
 _JUDGE_FAILED = re.compile(
     r"\W*(llm[ _])?(judge|scorer|grader)\b[\w ]{0,30}"
-    r"(error|exception|crash|fail|raised|unparse?able|timed out)",
+    r"(error|exception|crash|fail|raised|unparse?able|timed out)"
+    r"|scenario has neither",  # no expected answer, so nothing was judged
     re.IGNORECASE,
 )
 
@@ -19,6 +28,7 @@ _JUDGE_FAILED = re.compile(
 class _Scenario(Struct):
     text: Text
     characteristic_form: str | None = None
+    expected_answer: Any = None
 
 
 class _Score(Struct):
@@ -41,7 +51,9 @@ class _JudgeLog(Struct):
 
 def read_scenario(record: Record) -> FoundScenario:
     scenario = msgspec.convert(record, _Scenario)
-    return FoundScenario(scenario.text, scenario.characteristic_form)
+    return FoundScenario(
+        scenario.text, scenario.characteristic_form or output_text(scenario.expected_answer)
+    )
 
 
 def read_report(record: Record) -> FoundGrade:

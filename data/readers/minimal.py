@@ -1,6 +1,6 @@
 """The minimal form: one JSON object a run, for logs from any agent."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -14,6 +14,7 @@ from spin_dspy.data.readers.found import (
     Unreadable,
     arguments,
     check_size,
+    checked_step,
     content_hash,
     id_text,
     output_text,
@@ -26,7 +27,7 @@ VERSION = 1
 
 
 class _Step(Struct):
-    task: Text
+    task: Annotated[Text, msgspec.Meta(min_length=1)]
     agent: str | None = None
     depends_on: list[int] | None = None
     expected_output: str | None = None
@@ -105,18 +106,21 @@ def _record(number: int, step: _Step) -> StepRecord:
     output = output_text(step.output)
     error = step.error or hidden_error(output)
     state: State = "failed" if error else "planned" if output is None else "done"
-    return StepRecord(
-        number=number,
-        task=step.task,
-        agent=step.agent or "",
-        depends_on=step.depends_on or [],
-        expected_output=step.expected_output or "",
-        tool=step.tool,
-        args=arguments(step.args),
-        state=state,
-        output=output,
-        error=error,
-        grade=_grade(number, step.grade) if step.grade else None,
+    return checked_step(
+        {
+            "number": number,
+            "task": step.task,
+            "agent": step.agent or "",
+            "depends_on": step.depends_on or [],
+            "expected_output": step.expected_output or "",
+            "tool": step.tool,
+            "args": arguments(step.args),
+            "state": state,
+            "output": output,
+            "error": error,
+            "grade": _grade(number, step.grade) if step.grade else None,
+            "seconds": None,
+        }
     )
 
 

@@ -1,6 +1,7 @@
 """Naming runs and their folders, and finding a run again by a name."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from functools import cached_property
 
@@ -57,8 +58,8 @@ class RunIndex:
     def by_file_name(self, path: str) -> list[FoundRun]:
         """Find a run by a path from another machine, using as little of it as tells runs apart."""
         parts = _path_key(path).split("/")
-        matches = self.by_name(parts[-1])
-        for depth in range(2, len(parts) + 1):
+        matches = self.by_name("/".join(parts[-2:])) or self.by_name(parts[-1])
+        for depth in range(3, len(parts) + 1):
             if len(matches) < 2:
                 break
             matches = self.by_name("/".join(parts[-depth:])) or matches
@@ -115,13 +116,18 @@ def _unique_endings(depths: dict[str, int]) -> dict[str, str]:
 
 
 def _path_key(path: str) -> str:
-    parts = path.strip().replace("\\", "/").casefold().split("/")
+    parts = _folded(path.strip()).replace("\\", "/").split("/")
     return "/".join([part for part in parts if part not in ("", ".", "..")])
 
 
 def _id_key(name: str) -> str:
     number = _WHOLE_NUMBER.fullmatch(name) if name[:1].isdigit() else None
-    return number[1] if number else name.casefold()
+    return number[1] if number else _folded(name)
+
+
+def _folded(name: str) -> str:
+    """macOS spells accents in file names as two characters, and a keyboard as one."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _distinct(runs: list[FoundRun]) -> list[FoundRun]:

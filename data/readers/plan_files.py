@@ -20,11 +20,12 @@ from spin_dspy.plan.text import read_question, read_steps
 
 class _Reply(Struct):
     query: Text
-    reply: str
+    reply: str | None
     planner: Id = None
 
 
 def read_plan_file(text: str, file_name: str) -> FoundRun:
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
     question = read_question(text)
     if question is None:
         raise Unreadable("not a saved plan: it does not begin with 'Question:'")
@@ -36,7 +37,7 @@ def read_plan_file(text: str, file_name: str) -> FoundRun:
 
 def read_reply(record: Record) -> FoundRun:
     logged = msgspec.convert(record, _Reply)
-    run = _planned(logged.query, logged.reply)
+    run = _planned(logged.query, logged.reply or "")
     run.source = id_text(logged.planner) or ""
     return FoundRun(run, content_hash(logged))
 
@@ -44,6 +45,6 @@ def read_reply(record: Record) -> FoundRun:
 def _planned(question: str, text: str) -> Run:
     steps = read_steps(text)
     if not steps:
-        raise Unreadable("the planner's reply holds no task")
+        raise Unreadable("the plan has no line such as '#Task1: ...'")
     check_size(question, len(steps))
     return Run(question, [StepRecord(**dict(step)) for step in steps])

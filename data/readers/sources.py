@@ -1,7 +1,9 @@
 """Finding log files, and decoding JSON and JSON Lines within limits."""
 
 import codecs
+import io
 import os
+import re
 import stat
 from collections.abc import Iterator
 
@@ -11,6 +13,8 @@ from spin_dspy.data.readers.found import Unreadable
 from spin_dspy.files import MEGABYTE
 
 MAX_DOCUMENT = 500 * MEGABYTE  # one JSON file, or one line of JSON Lines, which is streamed
+
+_DOCUMENT_START = re.compile(rb"\s*(\[\s*\{|\{\r?\n)")
 
 Rows = Iterator[tuple[int | None, object]]
 """Decoded records, each with its line or position. A bad row comes as its `Unreadable`."""
@@ -54,13 +58,14 @@ def json_rows(path: str) -> Rows:
             raise
         return line_rows(path)  # `Dataset.to_json` writes JSON Lines under any name
     if isinstance(document, dict) and isinstance(document.get("results"), list):
-        document = document["results"] if "trajectory" not in document else document
+        is_a_run = not {"question", "query", "trajectory"}.isdisjoint(document)
+        document = document if is_a_run else document["results"]
     return enumerate(document, 1) if isinstance(document, list) else iter([(None, document)])
 
 
 def line_rows(path: str) -> Rows:
     _check_regular(path)
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=MEGABYTE) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT + 1), b""), 1):
             if len(line) > MAX_DOCUMENT:
                 raise Unreadable(f"line {number} is {_too_large(MAX_DOCUMENT)}")
@@ -73,12 +78,18 @@ def line_rows(path: str) -> Rows:
                 yield number, error
 
 
+def is_one_document(path: str) -> bool:
+    """Whether a file named as JSON Lines starts as a list, or an indented object, does."""
+    with open(path, "rb") as file:
+        return bool(_DOCUMENT_START.match(file.read(100).removeprefix(codecs.BOM_UTF8)))
+
+
 def read_bytes(path: str, limit: int) -> bytes:
     size = _check_regular(path)
     if size > limit:
         raise Unreadable(_too_large(limit))
-    with open(path, "rb", buffering=0) as file:
-        return file.read(size).removeprefix(codecs.BOM_UTF8)
+    with io.FileIO(path) as file:
+        return file.readall().removeprefix(codecs.BOM_UTF8)
 
 
 def decode(data: bytes) -> object:

@@ -1,0 +1,60 @@
+"""The sheet: a CSV of runs for a person to label, which reads back as an outcomes file."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows
+from spin_dspy.data.outcomes_writer import OutcomesWriter
+from spin_dspy.data.readers.found import Record
+from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.runs import Run
+from spin_dspy.errors import InputError
+
+COLUMNS = (
+    *("run", "query", "plan", "covered_at", "expected", "outputs", "answered_at"),
+    *("suggested", "steps", "plan_hash", "version"),
+)
+CELL = 12_000  # characters before numbering; a spreadsheet's cell holds 32,767
+
+
+class Sheet:
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() != ".csv":
+            raise InputError(f"{path}: the name of a sheet to fill in must end in .csv")
+        self.path = path
+        self._writer = OutcomesWriter(path, COLUMNS, needed=("plan",))
+
+    def add(self, runs: Iterable[Run]) -> int:
+        """Append the runs that the sheet lacks, and return how many they were."""
+        rows = read_rows(self.path) if self.path.exists() else ()
+        listed = {(row.get("run"), row.get("plan_hash") or None) for _, row in rows}
+        new = [
+            _row(run)
+            for run in runs
+            if (run.name, plan_hash(run)) not in listed and (run.name, None) not in listed
+        ]
+        self._writer.add(new)
+        return len(new)
+
+
+def _row(run: Run) -> Record:
+    return {
+        "run": run.name,
+        "query": clipped(run.query, CELL),
+        "plan": tasks_text(run, CELL),
+        # Not left empty, which would read as "never" if the sheet's other columns were deleted.
+        "covered_at": UNFILLED,
+        "expected": clipped(run.expected or "", CELL),
+        "outputs": outputs_text(run, CELL) if run.executed else "",
+        "suggested": _suggestion(run),
+        "steps": len(run.steps),
+        "plan_hash": plan_hash(run),
+        "version": VERSION,
+    }
+
+
+def _suggestion(run: Run) -> str:
+    if run.outcome is None:
+        return ""
+    answered = f", answered_at {run.answered_at or 'none'}" if run.executed else ""
+    return f"covered_at {run.covered_at or 'none'}{answered}"

@@ -1,0 +1,169 @@
+"""Labelling runs with a judge: what is left to do, what it will cost, and doing it."""
+
+import contextvars
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+import dspy
+
+from spin_dspy.data.outcomes import VERSION, plan_hash, read_rows, step_in
+from spin_dspy.data.outcomes_writer import OutcomesWriter
+from spin_dspy.data.readers.found import Record, Unreadable
+from spin_dspy.data.run_text import clipped
+from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.errors import InputError, ModelError
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.exchange import BadReply
+from spin_dspy.lm.models import using
+from spin_dspy.modules.judge import Judge
+from spin_dspy.optimizers.label_order import check_sample, most_useful_first
+
+logger = logging.getLogger(__name__)
+
+COLUMNS = (
+    *("run", "scenario", "steps", "covered_at", "answered_at", "sure", "labelled_by", "rationale"),
+    *("checked_by", "checked_covered_at", "checked_answered_at", "plan_hash", "version"),
+)
+GIVE_UP_AFTER = 5  # unusable replies in a row
+
+_CHARACTERS_PER_TOKEN = 4
+_FRAME_TOKENS = 220  # the adapter's text around the instructions and the inputs
+_REPLY_TOKENS = 80
+_RATIONALE = 600  # characters kept
+
+
+@dataclass(frozen=True)
+class Estimate:
+    calls: int
+    tokens_sent: int
+    tokens_received: int
+
+
+def open_outcomes(path: Path) -> OutcomesWriter:
+    return OutcomesWriter(path, COLUMNS, needed=("labelled_by", "checked_by", "plan_hash"))
+
+
+class Labelling:
+    """One model's work on some runs, saved row by row so that it can stop and resume anywhere.
+
+    The runs must have been read with the output among their outcomes files. A run that has a label
+    keeps it: the judge sees a sample of those only to measure its agreement, and its view of them
+    goes in the `checked_` fields.
+    """
+
+    def __init__(self, runs: Sequence[Run], lm: dspy.BaseLM, output: OutcomesWriter) -> None:
+        self.runs = runs
+        self.lm = lm
+        self.labelled = 0
+        self.failed: list[Run] = []
+        self._output = output
+        self._judge = Judge()
+        self._judged = _earlier_verdicts(output.path, lm.model)
+
+    def to_label(self) -> list[Run]:
+        return [run for run in most_useful_first(self.runs) if run.outcome is None]
+
+    def to_check(self, count: int) -> list[Run]:
+        sample = check_sample(self._labelled_by_others(), count)
+        return [run for run in sample if _key(run) not in self._judged]
+
+    def compared(self) -> list[tuple[Run, Outcome]]:
+        """The runs that have both someone else's label and this judge's."""
+        names = {name for name, _ in self._judged}
+        others = [run for run in self._labelled_by_others() if run.name in names]
+        return [(run, self._judged[_key(run)]) for run in others if _key(run) in self._judged]
+
+    def doubtful(self) -> list[Run]:
+        """The runs whose label is not sure, or that got no usable reply."""
+        failed = {run.name for run in self.failed if run.outcome is None}
+        return [
+            run
+            for run in most_useful_first(self.runs)
+            if run.name in failed or (run.outcome and not run.outcome.sure)
+        ]
+
+    def estimate(self, runs: Iterable[Run]) -> Estimate:
+        sizes = [
+            len(predictor.signature.instructions) + sum(map(len, inputs.values()))
+            for run in runs
+            for predictor, _, inputs in self._judge.calls(run, is_embedded(self.lm))
+        ]
+        sent = sum(sizes) // _CHARACTERS_PER_TOKEN + len(sizes) * _FRAME_TOKENS
+        return Estimate(len(sizes), sent, len(sizes) * _REPLY_TOKENS)
+
+    def judge(self, runs: Sequence[Run], threads: int = 1) -> None:
+        """Judge and save each run. Raises `ModelError` if the model is down or makes no sense."""
+        self._output.add([])  # an unwritable file must show before a call is paid for
+        failures_in_a_row = 0
+        with using(self.lm):
+            pool = ThreadPoolExecutor(1 if is_embedded(self.lm) else threads)
+            try:
+                tasks = {
+                    pool.submit(contextvars.copy_context().run, self._judge_one, run): run
+                    for run in runs
+                }
+                for done, task in enumerate(as_completed(tasks), 1):
+                    try:
+                        self.labelled += task.result()
+                        failures_in_a_row = 0
+                    except BadReply as error:
+                        logger.warning("%s was not judged: %s", tasks[task].name, error)
+                        self.failed.append(tasks[task])
+                        failures_in_a_row += 1
+                        if failures_in_a_row == min(GIVE_UP_AFTER, len(runs)):
+                            raise ModelError(f"the judge gives no usable reply: {error}") from error
+                    if done % max(10, len(runs) // 100) == 0:
+                        logger.info("judged %d of %d runs", done, len(runs))
+            finally:
+                pool.shutdown(cancel_futures=True)  # waits for calls under way, and saves them
+
+    def _judge_one(self, run: Run) -> bool:
+        """Return whether the run got its first label."""
+        verdict = self._judge(run=run)
+        self._output.add([_row(run, verdict.outcome, verdict.rationale)])
+        self._judged[_key(run)] = verdict.outcome
+        is_new = run.outcome is None
+        run.outcome = run.outcome or verdict.outcome
+        return is_new
+
+    def _labelled_by_others(self) -> list[Run]:
+        return [r for r in self.runs if r.outcome and r.outcome.labelled_by != self.lm.model]
+
+
+def _key(run: Run) -> tuple[str, str]:
+    return run.name, plan_hash(run)
+
+
+def _row(run: Run, judged: Outcome, rationale: str) -> Record:
+    label = run.outcome or judged
+    row: Record = {
+        "run": run.name,
+        "scenario": run.scenario,
+        "steps": len(run.steps),
+        "covered_at": label.covered_at,
+        "answered_at": label.answered_at,
+        "sure": label.sure,
+        "labelled_by": label.labelled_by or "an existing label",
+        "rationale": clipped(rationale, _RATIONALE),
+    }
+    if run.outcome:
+        row["checked_by"] = judged.labelled_by
+        row["checked_covered_at"] = judged.covered_at
+        row["checked_answered_at"] = judged.answered_at
+    return row | {"plan_hash": plan_hash(run), "version": VERSION}
+
+
+def _earlier_verdicts(path: Path, model: str) -> dict[tuple[str, str], Outcome]:
+    verdicts = {}
+    for line, row in read_rows(path) if path.exists() else ():
+        if model in (row.get("labelled_by"), row.get("checked_by")):
+            prefix = "checked_" if row.get("checked_by") == model else ""
+            try:
+                steps = step_in(row, f"{prefix}covered_at"), step_in(row, f"{prefix}answered_at")
+            except Unreadable as error:
+                raise InputError(f"{path}, line {line}: {error}") from error
+            verdicts[str(row["run"]), str(row.get("plan_hash"))] = Outcome(*steps)
+    return verdicts

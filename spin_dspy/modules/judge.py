@@ -1,0 +1,76 @@
+"""The judge that labels a logged run with where it could have stopped."""
+
+from typing import Any, Literal
+
+import dspy
+
+from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.exchange import BadReply
+from spin_dspy.signatures.judge import FindAnswer, FindCoverage
+
+# Characters for the outputs. The query, the tasks and the expected behaviour get half as much.
+ROOM = 16_000
+EMBEDDED_ROOM = 2_000
+
+_GRADES = {True: "passed", False: "failed", None: "none was logged"}
+
+
+class Judge(dspy.Module):
+    """Asks twice, so that `covered_at` is judged blind to outputs and grades."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.find_coverage = dspy.Predict(FindCoverage)
+        self.find_answer = dspy.Predict(FindAnswer)
+
+    def forward(self, run: Run) -> dspy.Prediction:
+        """Return `.outcome` and `.rationale`, or raise `ModelError`."""
+        lm = dspy.settings.lm
+        found: dict[str, int | None] = {}
+        replies = []
+        for predictor, field, inputs in self.calls(run, is_embedded(lm)):
+            reply = predictor(**inputs, **_constraints(predictor, field, run, is_embedded(lm)))
+            if not 0 <= reply[field] <= len(run.steps):
+                raise BadReply(f"{lm.model} gave {field} {reply[field]} of {len(run.steps)} steps")
+            found[field] = reply[field] or None
+            replies.append(reply)
+        covered_at, answered_at = found["covered_at"], found.get("answered_at")
+        sure = all(reply.sure for reply in replies) and not _conflict(run, covered_at, answered_at)
+        return dspy.Prediction(
+            outcome=Outcome(covered_at, answered_at, sure, lm.model),
+            rationale=" ".join(reply.rationale for reply in replies).strip(),
+        )
+
+    def calls(self, run: Run, embedded: bool) -> list[tuple[dspy.Predict, str, dict[str, str]]]:
+        """The calls that a run takes: each predictor, the field that it finds, and its inputs."""
+        room = EMBEDDED_ROOM if embedded else ROOM
+        plan = {"query": clipped(run.query, room // 2), "tasks": tasks_text(run, room // 2)}
+        calls = [(self.find_coverage, "covered_at", plan)]
+        if run.executed:
+            evidence = {
+                "expected": clipped(run.expected or "not given: go by the query", room // 2),
+                "outputs": outputs_text(run, room),
+                "logged_grade": _GRADES[run.passed],
+            }
+            calls.append((self.find_answer, "answered_at", plan | evidence))
+        return calls
+
+
+def _constraints(predictor: dspy.Predict, field: str, run: Run, embedded: bool) -> dict[str, Any]:
+    """The embedded model may write only a step's number. Its own `sure` would mean nothing."""
+    if not embedded:
+        return {}
+    steps: Any = Literal[tuple(range(len(run.steps) + 1))]
+    return {
+        "signature": predictor.signature.with_updated_fields(field, type_=steps),
+        "config": {"needed_fields": [field]},
+    }
+
+
+def _conflict(run: Run, covered_at: int | None, answered_at: int | None) -> bool:
+    """Whether the evidence speaks against the label: an answer from a plan said to give none."""
+    if covered_at is None and answered_at is not None:
+        return True
+    return bool(run.passed) and (covered_at is None or (run.executed and answered_at is None))

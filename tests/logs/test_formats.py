@@ -1,0 +1,179 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spin_dspy.data.logs import read_logs
+from spin_dspy.data.readers.formats import read_record
+from spin_dspy.data.readers.found import Unreadable
+from spin_dspy.data.readers.minimal import as_minimal
+from spin_dspy.data.runs import Outcome, StepRecord
+from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.execution.executor import execute
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.mend import mend
+from support.logs import QUERY, TASKS, minimal, plan_file, saved_run, trajectory, write
+
+BASE = "trajectory/[BASE]Model_1/Q_1_trajectory.json"
+
+
+def only_run(record):
+    (run,) = read_logs(write("logs/run.json", record)).runs
+    return run
+
+
+def test_a_mixed_folder_reads_as_one_scenario():
+    write("logs/a.json", saved_run(scenario_id=12))
+    write("logs/b.jsonl", [minimal("is PUMP 7  running hot")])
+    write("logs/deep/c.txt", plan_file())
+    write("logs/deep/d.JSON", trajectory())
+    write("logs/e.jsonl", [{"planner": "p", "query": QUERY, "reply": plan_file()}])
+    logs = read_logs("logs", strict=True)
+    assert len(logs.runs) == 5
+    assert len({run.scenario for run in logs.runs}) == 1
+
+
+def test_a_trajectory_takes_its_plan_and_timing_and_the_plan_is_no_second_run():
+    write(f"art/{BASE}", trajectory(statuses=("Not Accomplished", "Error", "Shrug")))
+    write("art/plan/[BASE]Model_1/Model_1_Q_1_plan.txt", plan_file())
+    timing = {"elapsed_seconds": 9, "total_input_tokens": 5, "total_generated_tokens": 1}
+    write("art/exp/[BASE]Model_1/Model_1_Q_1_time_token.txt", timing)
+    write("art/all_utterance.jsonl", [{"id": 1, "text": QUERY, "characteristic_form": "says yes"}])
+    (run,) = read_logs("art", strict=True).runs
+    assert (run.name, run.source) == ("[BASE]Model_1/Q_1_trajectory.json", BASE.rpartition("/")[0])
+    assert [step.depends_on for step in run.steps] == [[], [1], [2]]
+    assert [step.grade for step in run.steps] == ["not accomplished", None, None]
+    assert [step.state for step in run.steps] == ["done", "failed", "done"]
+    assert run.expected == "says yes"
+    counts = {"tool_calls": 3, "api_calls": 6, "tokens_sent": 305, "tokens_received": 31}
+    assert run.effort == counts | {"seconds": 9}
+    assert read_logs("art/trajectory/[BASE]Model_1").runs == [run]
+
+
+def test_a_plan_that_is_not_the_one_that_ran_stays_a_run_of_its_own():
+    write(f"art/{BASE}", trajectory())
+    write("art/plan/[BASE]Model_1/Model_1_Q_1_plan.txt", plan_file(tasks=TASKS[::-1]))
+    assert [run.executed for run in read_logs("art").runs] == [False, True]
+
+
+def test_plan_and_history_pair_by_step_number():
+    plan = [
+        {"step": 1, "task": "a", "server": "iot", "tool": "x", "dependencies": []},
+        {"step": 3, "task": "b", "server": "iot", "tool": "none", "expected_output": "A summary"},
+        {"step": 4, "task": "c", "server": "wo", "tool": "y", "dependencies": [1, 3]},
+    ]
+    history = [plan[1] | {"response": "A summary"}, plan[0] | {"response": '{"error": "no pump"}'}]
+    first, echo, unrun = only_run({"question": QUERY, "plan": plan, "history": history}).steps
+    assert (first.state, first.error) == ("failed", "no pump")
+    assert (echo.state, echo.output) == ("done", None)
+    assert (unrun.number, unrun.state, unrun.depends_on) == (3, "planned", [1, 2])
+
+
+def test_an_agents_tool_calls_become_steps_in_both_forms():
+    output = [{"type": "text", "text": '{"error": "unknown"}'}]
+    call = {"name": "mcp__iot__read", "output": output}
+    turns = {"turns": [{"index": 0, "tool_calls": [call | {"input": {"pump": 7}}]}]}
+    history = [{"turn": 1, "tool_calls": [call | {"arguments": '{"pump": 7}'}]}]
+    (step,) = only_run({"question": QUERY, "trajectory": turns}).steps
+    assert (step.task, step.agent, step.error) == ("Call read with pump=7", "iot", "unknown")
+    assert only_run({"question": QUERY, "history": history}).steps == [step]
+
+
+@pytest.mark.parametrize("record", [minimal(), saved_run()])
+def test_steps_made_without_validation_are_whole(record):
+    step = only_run(record).steps[0]
+    assert set(vars(step)) == set(StepRecord.model_fields)
+    assert StepRecord.model_validate_json(step.model_dump_json()) == step
+    assert step.model_copy(update={"task": "other"}).task == "other" != step.task
+
+
+def test_the_minimal_form_round_trips():
+    step = {"task": "a", "args": {"n": 2**70}, "output": {"v": 1}, "grade": "Accomplished"}
+    rows = [
+        {"id": 7.0, "query": QUERY, "steps": [step], "covered_at": None, "already_cut": True},
+        minimal(id="b", would_keep=1),
+        minimal(id="c", covered_at="2", answered_at=1),
+    ]
+    runs = read_logs(write("logs/runs.jsonl", rows), strict=True).runs
+    assert [run.name for run in runs] == ["7", "b", "c"]
+    assert [run.outcome for run in runs] == [Outcome(None), None, Outcome(2, 1)]
+    assert read_logs(write("again/runs.jsonl", list(map(as_minimal, runs)))).runs == runs
+
+
+def test_a_journal_is_a_log():
+    plan = mend(plan_file(), ["iot"])
+    execute(
+        plan, [Agent("iot", call=lambda step, inputs: "81 C")], query=QUERY, journals="journals"
+    )
+    (run,) = read_logs("journals").runs
+    assert (run.query, [step.output for step in run.steps]) == (QUERY, ["81 C"] * 3)
+
+
+def test_tables_give_the_same_runs_as_json_lines():
+    from datasets import Dataset, DatasetDict
+
+    executed = [{"task": "a", "args": {"pump": 7}, "output": "81 C"}, {"task": "b"}]
+    rows = [minimal(id="a", covered_at=2), {"id": "b", "query": "Other?", "steps": executed}]
+    expected = read_logs(write("logs/runs.jsonl", rows)).runs
+    rows = [{"covered_at": None, "answered_at": None} | as_minimal(run) for run in expected]
+    dataset = Dataset.from_list(rows)
+    dataset.to_parquet("runs.parquet")
+    dataset.to_json("lines.json")
+    DatasetDict(train=dataset).save_to_disk("saved")
+    for source in (
+        dataset,
+        [dataset],
+        DatasetDict(a=dataset),
+        "runs.parquet",
+        "lines.json",
+        "saved",
+    ):
+        logs = read_logs(source, strict=True)
+        assert (logs.runs, logs.warnings) == (expected, [])
+    assert "covered_at (1)" in read_logs(dataset.remove_columns("labelled")).warnings[0]
+    assert len(read_logs(Dataset.from_list([saved_run(), saved_run("Other?")])).runs) == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "error"),
+    [
+        (' {"error": "no pump"}', "no pump"),
+        ('[{"error": {"message": "no pump"}}]', "no pump"),
+        ({"isError": True, "content": "no pump"}, "no pump"),
+        ("Error executing tool read: bad", "Error executing tool read: bad"),
+        ('{"error": null}', None),
+        ('{"error": 0.03}', None),
+        ('{"alarms": [{"error": "E4"}]}', None),
+        ("Error codes of pump 7: none", None),
+        ("[" * 100_000 + '"error"', None),
+    ],
+    ids=range(9),
+)
+def test_hidden_errors(output, error):
+    assert hidden_error(output) == error
+
+
+KEYS = "query steps task question trajectory history plan turns tool_calls name text score logs"
+KEYS += " trajectory_file reply task_description output response error step scenario covered_at"
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@given(st.sampled_from([minimal(), saved_run(), trajectory()]), st.data())
+def test_a_damaged_record_is_read_or_refused_and_never_crashes(record, data):
+    record = json.loads(json.dumps(record))
+    target = data.draw(st.sampled_from([record, (record.get("steps") or record["trajectory"])[0]]))
+    target[data.draw(st.sampled_from([*target, *KEYS.split()]))] = data.draw(VALUES)
+    try:
+        found = read_record(record)
+    except Unreadable as error:
+        assert str(error)
+    else:
+        for step in found.run.steps if hasattr(found, "run") else []:
+            assert StepRecord(**vars(step)).task == step.task
