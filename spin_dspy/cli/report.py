@@ -1,0 +1,166 @@
+"""`spin-dspy report`: the paper's tables, and what it leaves out, from saved logs."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from spin_dspy.cli.options import add_log_arguments, add_model_arguments, model_from
+from spin_dspy.cli.output import note, percent, print_json, print_table
+from spin_dspy.errors import InputError
+from spin_dspy.files import require_writable
+
+if TYPE_CHECKING:
+    from spin_dspy.analysis.arms import Arms, ArmSummary
+    from spin_dspy.analysis.failure_modes import Labels
+    from spin_dspy.analysis.study import Study
+
+# Each measure's heading, and its decimals in the paper's tables.
+ROWS = {
+    "accomplished": ("steps accomplished", 3),
+    "at_least_partly": ("  at least partly", 3),
+    "not_accomplished": ("  not accomplished", 3),
+    "error": ("  error", 3),
+    "ungraded": ("  ungraded", 3),
+    "steps_per_run": ("steps a run", 2),
+    "tool_calls_per_step": ("tool calls a step", 2),
+    "api_calls_per_step": ("API calls a step", 2),
+    "tokens_sent_per_step": ("tokens sent a step", 1),
+    "tokens_received_per_step": ("tokens received a step", 1),
+    "tool_calls": ("tool calls a run", 2),
+    "api_calls": ("API calls a run", 2),
+    "tokens_sent": ("tokens sent a run", 1),
+    "tokens_received": ("tokens received a run", 1),
+    "seconds": ("seconds a run", 2),
+    "with_repeats": ("runs with a repeated step", 3),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_log_arguments(parser)
+    parser.add_argument(
+        "--baseline",
+        metavar="NAME",
+        help="part of the baseline folder's name (default: [BASE], or the first)",
+    )
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="save CSV, JSON and figures")
+    parser.add_argument(
+        "--failure-modes",
+        type=Path,
+        metavar="FILE",
+        help="saved failure-mode labels; with --lm, a judge adds those that are missing",
+    )
+    add_model_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from spin_dspy.analysis.arms import arms_of
+    from spin_dspy.analysis.matched import choose_baseline
+    from spin_dspy.analysis.study import as_json, make_study, save_tables
+    from spin_dspy.data.logs import read_logs
+
+    if arguments.lm and not arguments.failure_modes:
+        raise InputError(
+            "--lm judges failure modes, and needs --failure-modes FILE to save them in"
+        )
+    if arguments.out:
+        require_writable(arguments.out / "report.json")
+    logs = read_logs(arguments.logs, arguments.outcomes, arguments.strict)
+    for line in logs.summary():
+        note(line)
+    arms = arms_of(logs.runs)
+    if left_out := len(logs.runs) - sum(map(len, arms.values())):
+        note(f"plans that were never executed, left out: {left_out:,}")
+    baseline = choose_baseline(arms, arguments.baseline)
+    study = make_study(arms, baseline, logs.empty, _labels(arguments, arms))
+    if arguments.failure_modes and not study.failure_modes:
+        note(f"warning: {arguments.failure_modes} labels no scenario in every arm")
+    if arguments.out:
+        from spin_dspy.analysis.study_figures import save_figures
+
+        for path in save_tables(study, arguments.out) + save_figures(study, arguments.out):
+            note(f"wrote {path}")
+    if arguments.json:
+        print_json(as_json(study))
+        return 0
+    _print_arms(study)
+    if study.comparisons:
+        _print_comparisons(study, study.name(baseline))
+    if study.failure_modes:
+        _print_failure_modes(study)
+    return 0
+
+
+def _labels(arguments: argparse.Namespace, arms: "Arms") -> "Labels | None":
+    from spin_dspy.analysis.failure_modes import Labels
+
+    lm, path = model_from(arguments), arguments.failure_modes
+    if not path:
+        return None
+    if not lm and not path.exists():
+        raise InputError(f"{path}: no such file; add --lm MODEL to have a judge write it")
+    labels = Labels(path)
+    if lm:
+        from spin_dspy.analysis.failure_labelling import label_failure_modes
+
+        require_writable(path)
+        label_failure_modes(arms, labels, lm)
+    return labels
+
+
+def _print_arms(study: "Study") -> None:
+    arms = study.summaries.values()
+    print_table(
+        "Outcomes and effort: the mean over runs (standard deviation)",
+        ["", *map(study.name, study.summaries)],
+        [
+            ["runs", *(arm.runs for arm in arms)],
+            ["steps", *(arm.steps for arm in arms)],
+            *([ROWS[measure][0], *(_cell(arm, measure) for arm in arms)] for measure in ROWS),
+        ],
+    )
+
+
+def _cell(arm: "ArmSummary", measure: str) -> str | None:
+    mean, deviation = arm.means[measure], arm.deviations[measure]
+    if mean is None:
+        return None
+    return f"{mean:.{ROWS[measure][1]}f}" + ("" if deviation is None else f" ({deviation:.3f})")
+
+
+def _print_comparisons(study: "Study", baseline: str) -> None:
+    print_table(
+        f"Plan length against {baseline}",
+        ["arm", "scenarios", "empty runs", "baseline longer", "arm longer", "ties"],
+        (
+            [study.name(source), c.scenarios, c.empty_runs, c.baseline_longer, c.arm_longer, c.ties]
+            for source, c in study.comparisons.items()
+        ),
+    )
+    rows = []
+    for source, comparison in study.comparisons.items():
+        for measure, pair in comparison.paired.items():
+            form = ".2f" if measure == "steps" else ".1%"
+            means = [f"{pair.baseline:{form}}", f"{pair.arm:{form}}"]
+            gap = f"{pair.difference:+{form}} ({pair.low:+{form}} to {pair.high:+{form}})"
+            rows.append([study.name(source), measure, pair.scenarios, *means, gap])
+    columns = ["arm", "measure", "scenarios", "baseline", "this arm", "difference (95% interval)"]
+    print_table(f"On matched scenarios, against {baseline}", columns, rows)
+
+
+def _print_failure_modes(study: "Study") -> None:
+    from spin_dspy.analysis.failure_modes import MODES
+
+    arms = list(study.failure_modes.values())
+    judges = ", ".join(sorted({judge for rates in arms for judge in rates.labelled_by}))
+    print_table(
+        f"Failure modes on {arms[0].scenarios} shared scenarios, labelled by {judges}",
+        ["", *map(study.name, study.failure_modes)],
+        [
+            *(
+                [f"{mode} {name}", *(percent(rates.shares[mode]) for rates in arms)]
+                for mode, name in MODES.items()
+            ),
+            ["modes a run", *(f"{rates.modes_per_run:.2f}" for rates in arms)],
+            ["repeats a step, by rule", *(percent(rates.repeats_by_rule) for rates in arms)],
+        ],
+    )
