@@ -28,7 +28,7 @@ class Paired:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """`empty_runs` counts scenarios that both have a log of, but one with no steps."""
+    """Of the `scenarios` that both arms logged, `empty_runs` have no steps to compare in one."""
 
     baseline: str
     scenarios: int
@@ -72,10 +72,11 @@ def compare(arms: Arms, source: str, baseline: str, empty_logs: Sequence[str] = 
     paired = {name: _pair(arms[source], arms[baseline], value) for name, value in _PAIRED.items()}
     empty = [_file_names(empty_logs, folder) for folder in (source, baseline)]
     held = [{PurePath(run.name).name for run in arms[folder]} for folder in (source, baseline)]
+    empty_runs = len((empty[0] | empty[1]) & (held[0] | empty[0]) & (held[1] | empty[1]))
     return Comparison(
         baseline,
-        scenarios=len(gaps),
-        empty_runs=len((empty[0] | empty[1]) & (held[0] | empty[0]) & (held[1] | empty[1])),
+        scenarios=len(gaps) + empty_runs,
+        empty_runs=empty_runs,
         baseline_longer=sum(gap < 0 for gap in gaps),
         arm_longer=sum(gap > 0 for gap in gaps),
         ties=gaps.count(0),

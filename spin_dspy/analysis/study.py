@@ -42,7 +42,7 @@ def make_study(
     }
     return Study(
         {source: summarise(source, runs) for source, runs in arms.items()},
-        {source: comparison for source, comparison in others.items() if comparison.scenarios},
+        {source: comparison for source, comparison in others.items() if comparison.paired},
         mode_rates(arms, labels) if labels else {},
     )
 

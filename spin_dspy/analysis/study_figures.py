@@ -82,6 +82,7 @@ def _matched(study: Study) -> Figure:
             else:
                 axes.text(0, row, " no labels", verticalalignment="center")
         axes.set_title(title)
+        axes.locator_params(axis="x", nbins=5)
         if measure != "steps":
             axes.xaxis.set_major_formatter(PercentFormatter(1))
     _name_rows(panels[0], [study.name(source) for source in study.comparisons])
@@ -104,7 +105,7 @@ def _failure_modes(study: Study) -> Figure:
     _name_rows(axes, [f"{mode} {name}" for mode, name in MODES.items()])
     axes.set_xlabel("Share of runs")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    figure.legend(
-        bars, map(study.name, study.failure_modes), loc="outside right center", frameon=False
-    )
+    handles = [group.patches[0] for group in bars]
+    names = map(study.name, study.failure_modes)
+    figure.legend(handles, names, loc="outside right center", frameon=False)
     return figure

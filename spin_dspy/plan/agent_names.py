@@ -13,7 +13,7 @@ _REMARK = re.compile(r"\(|\s[-\u2013\u2014]\s|:")
 _NOBODY = re.compile(
     r"\W*(?:(?:none|null|n/?a|no agent(?: needed| required)?"
     r"|executor|(?:ai )?assistant|self)\W*(?:\(.*)?)?"
-    r"|[(\[].*[)\]]",
+    r"|[(\[](?:no\b.*|(?!.*agent).*)[)\]]",
     re.IGNORECASE | re.DOTALL,
 )
 

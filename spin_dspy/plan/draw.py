@@ -81,10 +81,10 @@ def _arrow(start: tuple[int, int], end: tuple[int, int]) -> str:
     else:
         # Go down the lane beside the boxes, or the arrow would vanish behind one.
         x, y = end[0] + _WIDTH - _GAP, end[1]
-        path = f"M{start[0] + _WIDTH},{start[1] + _HEIGHT // 2} h{_GAP // 2} V{y - _GAP // 2} H{x} V{y}"
-    return (
-        f'<path d="{path}" fill="none" stroke="#666"/><path d="M{x},{y} l-4,-7 h8 z" fill="#666"/>'
-    )
+        side = f"{start[0] + _WIDTH},{start[1] + _HEIGHT // 2}"
+        path = f"M{side} h{_GAP // 2} V{y - _GAP // 2} H{x} V{y}"
+    head = f'<path d="M{x},{y} l-4,-7 h8 z" fill="#666"/>'
+    return f'<path d="{path}" fill="none" stroke="#666"/>{head}'
 
 
 def _box(step: Step, corner: tuple[int, int], is_skipped: bool) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from spin_dspy.plan.cut_off import cut_off
 from spin_dspy.plan.written import Field, FieldName, Version, WrittenStep
@@ -29,7 +30,7 @@ _FIELD = re.compile(rf"{_MARKUP}# ?{_LABEL}", re.IGNORECASE)
 _BARE_FIELD = re.compile(rf"{_MARKUP}#? ?{_LABEL}", re.IGNORECASE)
 _FIRST_TASK = re.compile(r"\*{0,2}#Task<?1>?\*{0,2}:")
 _NUMBER = re.compile("[0-9]{1,9}")
-_LIST_ITEM = re.compile(r"\s{1,99}\S|(?:[-*+\u2022]|[0-9]{1,3}[.)]) ")
+_LIST_ITEM = re.compile(r"\s{1,99}\S|(?:[-*+\u2022]|[0-9]{1,3}[.)]) |(?:or|and)\s*$")
 _LAYOUT = re.compile(r"[\W_]*$|\s{0,20}(?:```|~~~)|[\s#*]{0,9}step\W{0,2}[0-9]+\W*$", re.IGNORECASE)
 _TABLE_COLUMNS: tuple[FieldName, ...] = ("agent", "depends_on", "expected_output")
 
@@ -119,6 +120,7 @@ class _Reader:
         self.blocks: list[_Block] = []
         self.prose: list[str] = []
         self._open: tuple[FieldName, Field, list[str]] | None = None
+        self._awaits_list = False  # the open field ended in a colon, and a blank line followed
         self._listed: dict[int | None, _Block] = {}  # tasks with no field under them
 
     def add_field(self, line: _Line, number: int) -> None:
@@ -156,7 +158,12 @@ class _Reader:
         if self._open:
             name, _, parts = self._open
             starts_here = len(parts) == 1 and not parts[0].strip() and not _LAYOUT.match(line)
-            if starts_here or continues(name, line):
+            if not line.strip() and parts[-1].rstrip().endswith(":"):
+                self._awaits_list = True
+                return
+            follows = _LIST_ITEM.match(line) or not self._awaits_list
+            self._awaits_list = False
+            if follows and (starts_here or continues(name, line)):
                 parts.append(line)
                 return
         self.close_field()
@@ -167,13 +174,15 @@ class _Reader:
         if self._open:
             _, field, parts = self._open
             field.text = "\n".join(parts).strip()
-        self._open = None
+        self._open, self._awaits_list = None, False
 
 
 def _split(blocks: list[_Block]) -> list[Version]:
     versions: list[Version] = []
     labels: set[int | None] = set()
-    for block in blocks:
+    for block, following in zip_longest(blocks, blocks[1:]):
+        if _is_an_aside(block, following, labels):
+            continue
         if not versions or _starts_again(block, versions[-1].steps, labels):
             versions.append(Version(introduction=block.prose_before))
             labels = set()
@@ -185,6 +194,13 @@ def _split(blocks: list[_Block]) -> list[Version]:
         elif version.dialect == "spin" and {"tool", "args"} & block.step.fields.keys():
             version.dialect = "fork"
     return versions
+
+
+def _is_an_aside(block: _Block, following: _Block | None, labels: set[int | None]) -> bool:
+    """A remark such as "- #Task1: gets the data", after which the same plan goes on."""
+    if block.step.fields or block.step.label not in labels or not block.prose_before:
+        return False
+    return following is not None and following.step.label == len(labels) + 1
 
 
 def _starts_again(block: _Block, steps: list[WrittenStep], labels: set[int | None]) -> bool:

@@ -8,7 +8,7 @@ from spin_dspy.plan.repeats import wording
 from spin_dspy.plan.written import Version
 
 _SHARED_WORDS = 0.4  # of the shorter copy's, for two copies to be about the same query
-_MOST_CORRECTIONS = 2  # past this a model is in a loop, and its corrections mean nothing
+_MOST_CORRECTIONS = 2  # past this a model is in a loop, and only its first correction counts
 _WITHDRAWAL = re.compile(
     r"\b(?:plan|response|above|that)(?: above)? (?:is|was) (?:not correct|incorrect|wrong)"
     r"|\bcorrected (?:plan|version)"
@@ -16,7 +16,8 @@ _WITHDRAWAL = re.compile(
     re.IGNORECASE,
 )
 _ANOTHER_QUERY = re.compile(
-    r"\W{0,9}(?:user\W*$|(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:)",
+    r"\W{0,9}(?:user\W*$"
+    r"|(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:)",
     re.IGNORECASE,
 )
 _TEMPLATE = re.compile(r"<[^<>]*>|[.\u2026]*")
@@ -41,7 +42,7 @@ def in_order_of_preference(versions: Sequence[Version]) -> list[Version]:
         if _withdraws(version) or (related and not _is_start_of(_tasks(version), first_tasks)):
             copies.append(version)
     corrections = len(list(takewhile(_withdraws, copies[1:])))
-    return copies if corrections > _MOST_CORRECTIONS else copies[corrections:]
+    return copies[1 if corrections > _MOST_CORRECTIONS else corrections :]
 
 
 def _has_substance(version: Version) -> bool:
