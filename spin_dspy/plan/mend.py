@@ -41,7 +41,7 @@ def mend(text: str, agents: Agents | None = None) -> Plan:
         if findings.problems:
             problems = problems or sorted(findings.problems, key=_by_line)
             continue
-        if faults or len(steps) < sum(bool(step.fields) for v in versions for step in v.steps):
+        if faults or len(steps) < len(version.steps):
             findings.changes += _other_copies(version, [*drafts, *versions])
             findings.changes = findings.changes or [_reformatted(faults)]
         changes = sorted(findings.changes, key=_by_line)
