@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spin_dspy.errors import InputError, ModelError, SpinError
     from spin_dspy.execution.executor import execute
+    from spin_dspy.loading import load
     from spin_dspy.plan.agents import Agent
     from spin_dspy.plan.mend import mend
     from spin_dspy.plan.problems import InvalidPlan
     from spin_dspy.plan.steps import Plan, Step
     from spin_dspy.plan.validate import validate
     from spin_dspy.program import Spin
-    from spin_dspy.program_file import load
 
 __all__ = [
     "Agent",
@@ -40,7 +40,7 @@ _HOMES = {
     "SpinError": "errors",
     "Step": "plan.steps",
     "execute": "execution.executor",
-    "load": "program_file",
+    "load": "loading",
     "mend": "plan.mend",
     "validate": "plan.validate",
 }

@@ -67,3 +67,13 @@ def runs_from(arguments: argparse.Namespace) -> "list[Run]":
     for line in logs.summary():
         note(line)
     return logs.runs
+
+
+def add_threads_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads",
+        type=at_least(int, 1),
+        default=1,
+        metavar="N",
+        help="model calls at a time (default: 1)",
+    )

@@ -145,7 +145,7 @@ class Decoder:
         if shared:
             best = int(np.argmax(shared))
             tokens, remembered = self.recent[best]
-            # A lone token takes another kernel, whose rounding would make replies depend on history.
+            # A lone token takes another kernel, whose rounding would tie replies to history.
             reused = min(shared[best], len(prompt) - 2)
             cache = [np.ascontiguousarray(part[:, :, :reused]) for part in remembered]
             if reused > len(tokens) // 2:

@@ -44,7 +44,7 @@ class _Graph:
         return output
 
     def quantize(self, value: str, width: int) -> tuple[str, str]:
-        """Return each token's rotated activations as bytes, and the peak that they are scaled by."""
+        """Return each token's rotated activations as bytes, and the peak that scales them."""
         blocks = self.add("Reshape", [value, self.constant(np.array([-1, len(ROTATION)]))])
         rotated = self.add("MatMul", [blocks, self.rotation])
         rotated = self.add("Reshape", [rotated, self.constant(np.array([1, -1, width]))])
@@ -98,7 +98,7 @@ class _Graph:
 
 
 def build_graph(weights_file: Path, config: dict[str, Any]) -> ModelProto:
-    """Return a model from `ids`, `last`, `total` and `past*` to next-token logits and `present*`."""
+    """A model from `ids`, `last`, `total` and `past*` to next-token logits and `present*`."""
     head_size = config["hidden_size"] // config["num_attention_heads"]
     frequencies = config["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
     angles = np.outer(np.arange(config["max_position_embeddings"]), frequencies)

@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def model_server(script, fault=lambda number: None, logprobs="given"):
-    """`fault(n)` names what goes wrong with the nth request. `logprobs`: given, absent, rejected."""
+    """`fault(n)` is what goes wrong with request n. `logprobs`: given, absent, rejected."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.script, server.fault, server.logprobs = script, fault, logprobs
     server.requests, server.lock, server.closing = [], threading.Lock(), threading.Event()

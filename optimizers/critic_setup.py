@@ -1,0 +1,135 @@
+"""Everything that a critic's compile settles before its first model call."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+
+from spin_dspy.data.runs import Run
+from spin_dspy.data.splits import Splits, question_key
+from spin_dspy.errors import InputError
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.identity import ModelIdentity
+from spin_dspy.memory.store import Memory, logged_steps, open_memory
+from spin_dspy.modules.settings import Settings
+from spin_dspy.modules.stop_rule import StopRule
+from spin_dspy.optimizers.budget import (
+    CALIBRATION_SHARE,
+    affordable,
+    share_out,
+    shuffled_by_scenario,
+)
+from spin_dspy.optimizers.calibration import calibrate, require_support, scenarios_needed
+from spin_dspy.optimizers.cascade import NO_GATE
+from spin_dspy.optimizers.evaluation import uncut
+from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from
+from spin_dspy.optimizers.lessons import agents_of
+from spin_dspy.optimizers.options import Options
+from spin_dspy.program import Spin
+from spin_dspy.program_file import Origin
+
+MOST_EMBEDDED_STEPS = 20_000  # they are saved in the program
+MOST_TEST_RUNS = 2000
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The runs that the budget lets the critic see."""
+
+    validation: list[Run]
+    test: list[Run]
+    calibration_prefixes: int
+    calls_per_verdict: int
+
+
+def simulator_mode(options: Options) -> str:
+    return options.simulator or ("nearest" if is_embedded(options.lm) else "model")
+
+
+def calibrating(runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run.covered_at and not run.already_cut]
+
+
+def check_support(splits: Splits, options: Options) -> None:
+    try:
+        require_support(splits.train + splits.validation, options.risk)
+    except InputError as error:
+        if not splits.test or not 0 < options.risk < 1:
+            raise
+        raise InputError(
+            f"{error} A fifth of the scenarios are held out for the test and do not count; "
+            "--fit-all uses them too."
+        ) from None
+
+
+def held_out_runs(splits: Splits) -> list[Run]:
+    return shuffled_by_scenario(uncut(splits.test))[:MOST_TEST_RUNS]
+
+
+def plan_workload(splits: Splits, known: list[Run], options: Options) -> Workload:
+    """`known` are the training and validation runs that have a gate score."""
+    simulating = simulator_mode(options) == "model"
+    ablating = simulator_mode(options) != "off"
+    per_verdict = 1 + simulating
+    calibration = int(CALIBRATION_SHARE * options.budget)
+    if not options.gate:
+        fewest = shuffled_by_scenario(calibrating(known))[: scenarios_needed(options.risk)]
+        calibration = max(calibration, per_verdict * sum((r.covered_at or 1) - 1 for r in fewest))
+    cost = len(options.variants) + simulating
+    sizes = share_out(options, cost, cost + ablating, calibration)
+
+    def prefixes(run: Run) -> int:
+        return len(run.steps) - 1
+
+    in_validation = {run.scenario for run in splits.validation}
+    candidates = uncut([run for run in known if run.scenario in in_validation])
+    validation = affordable(candidates, prefixes, sizes.validation)
+    if not sum(map(prefixes, validation)):
+        raise InputError("no validation scenario has a plan of two steps or more: add more logs")
+    test = affordable(held_out_runs(splits), prefixes, sizes.test)
+    return Workload(validation, test, sizes.calibration // per_verdict, per_verdict)
+
+
+def fill_memory(runs: list[Run], url: str | None) -> tuple[Memory, str | None]:
+    """In Postgres a memory is named by its content, so a later compile cannot change it."""
+    steps = logged_steps(shuffled_by_scenario(runs))
+    name = hashlib.sha256(b"".join(sorted(step.digest() for step in steps))).hexdigest()[:16]
+    memory = open_memory(url, name)
+    memory.add(steps if url else steps[:MOST_EMBEDDED_STEPS])
+    return memory, name if url and steps else None
+
+
+def new_program(splits: Splits, base: Spin, options: Options) -> Spin:
+    """A program with the base's planner, repair and simulator, and nothing learned yet."""
+    known = splits.train + splits.validation
+    spin = Spin(options.lm if options.variants else None)
+    spin.drafter, spin.stopper.simulator = base.drafter, base.stopper.simulator
+    spin.agents = agents_of(known)
+    mode = simulator_mode(options)
+    spin.settings = Settings(
+        simulate=mode != "off", stand_in=mode == "nearest", never_skip=base.settings.never_skip
+    )
+    spin.origin = Origin(
+        model=ModelIdentity.of(options.lm),
+        synthetic=any(run.synthetic for run in known),
+        trained_on=sorted({question_key(query) for query in {run.query for run in known}}),
+    )
+    if options.variants and mode != "off":
+        spin.stopper.memory, spin.origin.memory_name = fill_memory(splits.train, options.memory)
+    return spin
+
+
+def add_gate(spin: Spin, known: list[Run], options: Options) -> list[tuple[Run, list[float]]]:
+    """Fit and calibrate the gate. Return runs with scores from gates that did not see them."""
+    if not options.gate:
+        return [(run, [NO_GATE] * (len(run.steps) - 1)) for run in known]
+    logger.info("Training the gate")
+    trainer = GateTrainer(known)
+    scored = trainer.out_of_fold()
+    scores = [each.trusted_scores for each in scored]
+    threshold = calibrate(trainer.runs, scores, options.risk)
+    spin.stopper.rule = StopRule(threshold=threshold, risk=options.risk)
+    spin.stopper.gate = trainer.fit()
+    spin.stopper.output_gate = output_gate_from(scored, cut_risk=options.risk)
+    return list(zip(trainer.runs, scores, strict=True))

@@ -1,0 +1,137 @@
+"""What each module learns from, made of labelled runs."""
+
+import copy
+from collections import Counter
+from collections.abc import Sequence
+from itertools import chain, islice, zip_longest
+
+import dspy
+
+from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row
+from spin_dspy.data.runs import Run
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.memory.store import Memory
+from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.drafter import list_problems
+from spin_dspy.modules.prompted import Demo
+from spin_dspy.modules.simulator import list_similar, nearest_outcome, recall
+from spin_dspy.modules.starter import plan_demo, tight_steps, tightest_runs
+from spin_dspy.optimizers.budget import shuffled_by_scenario
+from spin_dspy.optimizers.metrics import critic_metric, grade_critic
+from spin_dspy.optimizers.options import Options
+from spin_dspy.optimizers.variants import Lesson
+from spin_dspy.plan.agents import ASSETOPSBENCH_AGENTS, Agent
+from spin_dspy.plan.mend import mend
+from spin_dspy.plan.problems import InvalidPlan
+from spin_dspy.plan.steps import Plan
+from spin_dspy.plan.text import render
+
+MOST_EXAMPLES = 400
+MOST_IN_POOL = 3000
+RARE_AGENT = 0.005  # below this share of steps, a name is taken for a planner's slip
+BRIEF_QUERY, BRIEF_STEP = 160, 120
+
+
+def agents_of(runs: Sequence[Run]) -> list[Agent]:
+    """The agents that a program plans for unless it is told others."""
+    counts = Counter(step.agent for run in runs for step in run.steps if step.agent)
+    names = {name for name, count in counts.items() if count >= RARE_AGENT * counts.total()}
+    known = {agent.name for agent in ASSETOPSBENCH_AGENTS}
+    others = [Agent(name) for name in sorted(names - known)]
+    return [*ASSETOPSBENCH_AGENTS, *others] if names & known or not names else others
+
+
+def critic_lesson(
+    runs: Sequence[Run], memory: Memory | None, student: Critic, options: Options
+) -> Lesson:
+    """Demos carry the nearest logged outcome, which costs no call, in place of a simulated one."""
+    runs = shuffled_by_scenario(runs)
+    # The last prefix teaches a capable critic when even a whole plan falls short.
+    small_model = is_embedded(options.lm)
+    prefixes = ((run, k) for run in runs for k in range(1, len(run.steps) + (not small_model)))
+    rows = [(run, prefix_row(run, kept)) for run, kept in islice(prefixes, MOST_IN_POOL)]
+
+    def with_outcome(run: Run, row: Demo) -> Demo:
+        similar = recall(memory, run.steps[row["kept"] - 1], run.scenario)
+        return {**row, "outcome": nearest_outcome(similar)}
+
+    # Stops and go-ons take turns, so that any first few are balanced.
+    cuttable = [(run, row) for run, row in rows if row["kept"] < row["steps"]]
+    sides = [
+        [pair for pair in cuttable if pair[1]["can_answer_now"] is side] for side in (False, True)
+    ]
+    balanced = filter(None, chain.from_iterable(zip_longest(*sides)))
+    examples = [as_example(with_outcome(*pair)) for pair in islice(balanced, MOST_EXAMPLES)]
+    pool = [_brief(row) if small_model else with_outcome(run, row) for run, row in rows]
+    distinct = {(d["query"], d["steps_so_far"], d["steps_to_come"]): d for d in pool}
+    teacher = copy.deepcopy(student)
+    # Another model may lack log-probabilities, and its rationales make the demos worth having.
+    if options.teacher:
+        teacher.logprobs, teacher.explain = False, True
+    return Lesson(student, teacher, examples, [*distinct.values()], critic_metric, grade_critic)
+
+
+def _brief(row: Demo) -> Demo:
+    """Nearest demos are read anew on every call, so a slow model gets only what is by the cut."""
+    return {
+        **row,
+        "query": clip(row["query"], BRIEF_QUERY),
+        "steps_so_far": clip(row["steps_so_far"].split("\n")[-1], BRIEF_STEP),
+        "steps_to_come": clip(row["steps_to_come"].split("\n")[0], BRIEF_STEP),
+        "outcome": "",
+    }
+
+
+def planner_examples(runs: Sequence[Run], agents: list[Agent]) -> list[dspy.Example]:
+    """Each scenario's query with its tightest logged plan."""
+    return [
+        dspy.Example(**plan_demo(run), agents=agents).with_inputs("query", "agents", "scenario")
+        for run in _plannable(runs, agents)
+    ]
+
+
+def repair_examples(runs: Sequence[Run], agents: list[Agent]) -> list[dspy.Example]:
+    """Tight plans with a fault put in, of the kinds that `mend` must leave to a model."""
+    examples = []
+    for index, run in enumerate(_plannable(runs, agents)):
+        *earlier, last = tight_steps(run)
+        fault = [{"agent": "Plant Specialist"}, {"depends_on": [last.number + 2]}, {}][index % 3]
+        draft = render(Plan(steps=[*earlier, last.model_copy(update=fault)]))
+        if not fault:
+            draft = draft[: draft.rindex("#Agent")]  # cut off in mid-step
+        try:
+            mend(draft, agents)
+        except InvalidPlan as invalid:
+            faulty = {"draft": draft, "problems": list_problems(invalid.problems)}
+            example = dspy.Example(**plan_demo(run), **faulty, agents=agents)
+            examples.append(example.with_inputs("query", "agents", "scenario", *faulty))
+    return examples
+
+
+def _plannable(runs: Sequence[Run], agents: list[Agent]) -> list[Run]:
+    names = {agent.name for agent in agents}
+    fitting = [run for run in runs if all(step.agent in names for step in run.steps)]
+    return shuffled_by_scenario(tightest_runs(fitting))[:MOST_IN_POOL]
+
+
+def simulator_examples(runs: Sequence[Run], memory: Memory) -> list[dspy.Example]:
+    """Executed steps with their logged output. The logged grade is the target for `status`."""
+    executed = (
+        (run, step)
+        for run in shuffled_by_scenario(runs)
+        for step in run.steps
+        if step.state in ("done", "failed") and (step.error or step.output)
+    )
+    examples = []
+    for run, step in islice(executed, MOST_EXAMPLES):
+        fields = prefix_fields(run.query, run.steps, step.number)
+        inputs = {
+            "query": fields["query"],
+            "steps_so_far": fields["steps_so_far"],
+            "similar_steps": list_similar(recall(memory, step, run.scenario)),
+            "scenario": run.scenario,
+        }
+        outcome = clip(step.error or step.output or "", BRIEF_QUERY)
+        status = step.grade or ("not accomplished" if step.error else "accomplished")
+        examples.append(dspy.Example(**inputs, outcome=outcome, status=status).with_inputs(*inputs))
+    return examples

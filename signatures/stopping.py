@@ -1,0 +1,50 @@
+"""Predicting what a prefix of a plan returns, and judging whether that is enough."""
+
+from typing import Annotated
+
+import dspy
+from pydantic import WithJsonSchema
+
+from spin_dspy.data.runs import Status
+
+# The length ends the embedded model's sentence. Another model's longer one is still accepted.
+Sentence = Annotated[str, WithJsonSchema({"type": "string", "maxLength": 160})]
+
+
+class SimulateStep(dspy.Signature):
+    """Predict, without calling a tool, what the last of the steps returns and if it succeeds."""
+
+    similar_steps: str = dspy.InputField(desc="Logged steps like it, and what they returned")
+    query: str = dspy.InputField()
+    steps_so_far: str = dspy.InputField()
+    outcome: Sentence = dspy.OutputField(desc="One or two sentences")
+    status: Status = dspy.OutputField(desc="Of that step, not of the query")
+
+
+class PaperCritique(dspy.Signature):
+    """Judge whether the steps so far, with their outcome, are enough to answer the query."""
+
+    query: str = dspy.InputField()
+    steps_so_far: str = dspy.InputField()
+    outcome: str = dspy.InputField(desc="What the last step returns; may be empty")
+    status: Status = dspy.OutputField(desc="Of the query")
+    can_answer_now: bool = dspy.OutputField()
+    rationale: Sentence = dspy.OutputField(default="", desc="One sentence")
+    confidence: float | None = dspy.OutputField(default=None, desc="In can_answer_now, 0 to 1")
+
+
+class Critique(dspy.Signature):
+    """Can the query be answered from the steps so far, without the steps to come?
+
+    Say no if the query asks for something that only a step to come gives. A step that only
+    repeats, checks or summarises, or does what nobody asked for, is not needed.
+    """
+
+    query: str = dspy.InputField()
+    steps_so_far: str = dspy.InputField()
+    outcome: str = dspy.InputField(desc="What the last step returns; may be empty")
+    steps_to_come: str = dspy.InputField()
+    can_answer_now: bool = dspy.OutputField()
+    confidence: float | None = dspy.OutputField(default=None, desc="In can_answer_now, 0 to 1")
+    status: Status | None = dspy.OutputField(default=None, desc="Of the query")
+    rationale: Sentence = dspy.OutputField(default="", desc="One sentence")

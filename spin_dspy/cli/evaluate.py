@@ -1,0 +1,47 @@
+"""`spin-dspy evaluate`."""
+
+import argparse
+from dataclasses import asdict
+
+from spin_dspy.cli.evidence_view import print_evidence, print_rows
+from spin_dspy.cli.options import (
+    add_log_arguments,
+    add_model_arguments,
+    add_threads_argument,
+    model_from,
+    runs_from,
+)
+from spin_dspy.cli.output import note, print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", metavar="PROGRAM", help="a file, runs:/ID or models:/NAME@ALIAS")
+    add_log_arguments(parser)
+    add_model_arguments(parser)
+    add_threads_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from spin_dspy.loading import load
+    from spin_dspy.optimizers.evaluation import cut_runs, labelled_runs, uncut, unseen_by
+    from spin_dspy.optimizers.evidence import gather
+
+    spin = load(arguments.program, model_from(arguments))
+    labelled = labelled_runs(runs_from(arguments))
+    runs = uncut(labelled)
+    if len(runs) < len(labelled):
+        note(f"Left out {len(labelled) - len(runs)} runs whose plans had already been cut")
+    scenarios = {run.scenario for run in runs}
+    seen = scenarios - {run.scenario for run in unseen_by(spin, runs)}
+    if seen:
+        note(
+            f"warning: the program was trained on {len(seen)} of these {len(scenarios)} "
+            "scenarios, so its figures here are too good"
+        )
+    evidence = asdict(gather(cut_runs(spin, runs, arguments.threads)))
+    if arguments.json:
+        print_json({**evidence, "trained_scenarios": len(seen)})
+    else:
+        print_evidence(arguments.program, evidence)
+        print_rows("Beside the baselines", [evidence["measures"], *evidence["baselines"]])
+    return 0

@@ -1,0 +1,85 @@
+"""Where MLflow keeps its runs, and fetching a program from there."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from spin_dspy.errors import InputError
+
+EXPERIMENT = "spin-dspy"
+PROGRAM_ARTIFACT = "spin.json"
+PROMPT_ARTIFACT = "prompt.txt"
+KIND_TAG = "spin.kind"  # compile or variant
+DEFAULT_DATABASE = Path("mlflow.db")
+
+# Without these, MLflow waits on look-ups where there is no network, and for minutes on a dead
+# server. They take effect only if set before it is imported.
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+os.environ.setdefault("MLFLOW_MODEL_CATALOG_URI", "")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{DEFAULT_DATABASE.resolve()}"
+
+
+@contextmanager
+def store_errors() -> Iterator[None]:
+    """Turn MLflow's and its database's errors into one that names the cause, less any password."""
+    from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    try:
+        yield
+    except (MlflowException, SQLAlchemyError) as error:
+        message = f"MLflow at {tracking_uri()}: {str(error).splitlines()[0][:400]}"
+        raise InputError(re.sub(r"://[^/\s@]+@", "://", message)) from None
+
+
+def connect(must_exist: bool = False) -> None:
+    if must_exist and not (os.environ.get("MLFLOW_TRACKING_URI") or DEFAULT_DATABASE.exists()):
+        raise InputError(
+            f"there is no {DEFAULT_DATABASE} in this folder: run `spin-dspy compile` or "
+            "`spin-dspy demo` here first, or set MLFLOW_TRACKING_URI"
+        )
+    import mlflow
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    uri = tracking_uri()
+    chosen = os.environ.get("MLFLOW_TRACKING_URI")
+    mlflow.set_tracking_uri(uri)
+    if not chosen:
+        # MLflow exports its choice, which would then pass for the user's in another folder.
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+def open_tracking(experiment: str = EXPERIMENT) -> None:
+    """Point MLflow at MLFLOW_TRACKING_URI, or at mlflow.db in the working folder."""
+    connect()
+    import mlflow
+
+    with store_errors():
+        mlflow.set_experiment(experiment)
+
+
+def download_program(uri: str, folder: Path) -> Path:
+    """Fetch the program of `runs:/RUN_ID`, `models:/NAME@ALIAS` or `models:/NAME/VERSION`."""
+    connect(must_exist=True)
+    import mlflow
+
+    client = mlflow.MlflowClient()
+    scheme, _, address = uri.partition(":/")
+    with store_errors():
+        if scheme == "runs":
+            run_id = address.split("/")[0]
+        elif "@" in address:
+            run_id = client.get_model_version_by_alias(*address.split("@", 1)).run_id or ""
+        else:
+            name, _, version = address.partition("/")
+            run_id = client.get_model_version(name, version).run_id or ""
+        return Path(client.download_artifacts(run_id, PROGRAM_ARTIFACT, str(folder)))

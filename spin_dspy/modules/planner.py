@@ -1,0 +1,92 @@
+"""The planner, and the repair module that rewrites its faulty plans."""
+
+import re
+from collections.abc import Sequence
+
+import dspy
+
+from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.modules.prompted import Demo, Prompted
+from spin_dspy.plan.agents import Agent
+from spin_dspy.signatures.planning import RepairPlan, WritePlan
+
+EMBEDDED_STEPS = 6
+DRAFT_CHARACTERS = 12_000
+_DEMO_AGENT = re.compile(r"^#Agent\d+: (.+)$", re.MULTILINE)
+
+
+def describe(agents: Sequence[Agent]) -> str:
+    return "\n".join(f"- {a.name}: {clip(a.description, 400)}".rstrip(": ") for a in agents)
+
+
+def plan_pattern(agents: Sequence[Agent]) -> str:
+    """A regular expression for valid plans, which the embedded model's decoding must follow."""
+    names = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", agent.name) for agent in agents)
+    pattern = ""
+    for n in range(EMBEDDED_STEPS, 0, -1):
+        needs = f"None|#S[1-{n - 1}]( #S[1-{n - 1}])?" if n > 1 else "None"
+        later = f"(\n\n{pattern})?" if pattern else ""
+        pattern = (
+            f"#Task{n}: [A-Za-z][^\n#]{{3,200}}\n#Agent{n}: ({names})\n"
+            f"#Dependency{n}: ({needs})\n#ExpectedOutput{n}: [A-Za-z][^\n#]{{0,100}}{later}"
+        )
+    return pattern
+
+
+class PlanWriter(Prompted):
+    """`constrained` holds the embedded model to `plan_pattern`. Other models write freely."""
+
+    constrained = True
+
+    def write(self, inputs: Demo, agents: Sequence[Agent], scenario: str | None) -> dspy.Prediction:
+        names = {agent.name for agent in agents}
+        inputs = {**inputs, "query": clip(inputs["query"], QUERY_CHARACTERS)}
+        demos = self.demos_for(
+            inputs, scenario, lambda demo: set(_DEMO_AGENT.findall(demo["plan"])) <= names
+        )
+        signature = self.predict.signature
+        if not is_embedded(dspy.settings.lm):
+            demos = [{**demo, "agents": describe(agents)} for demo in demos]
+            return self.predict(demos=demos, agents=describe(agents), **inputs)
+        # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
+        signature = signature.with_instructions(
+            f"{signature.instructions}\n{describe(agents)}\n"
+            f"{signature.output_fields['plan'].json_schema_extra['desc']}"
+        ).with_updated_fields(
+            "plan", text_pattern=plan_pattern(agents) if self.constrained else "(?s:.{1,1200})"
+        )
+        demos = [{**demo, "agents": ""} for demo in demos]
+        return self.predict(signature=signature, demos=demos, agents="", **inputs)
+
+
+class Planner(PlanWriter):
+    """Turns a query into plan text."""
+
+    def __init__(self) -> None:
+        super().__init__(WritePlan)
+
+    def forward(
+        self, query: str, agents: Sequence[Agent], scenario: str | None = None
+    ) -> dspy.Prediction:
+        return self.write({"query": query}, agents, scenario)
+
+
+class Repair(PlanWriter):
+    """Rewrites a draft, given the validator's problems or the critic's rationale."""
+
+    NEIGHBOURS = 2
+
+    def __init__(self) -> None:
+        super().__init__(RepairPlan)
+
+    def forward(
+        self,
+        query: str,
+        agents: Sequence[Agent],
+        draft: str,
+        problems: str,
+        scenario: str | None = None,
+    ) -> dspy.Prediction:
+        inputs = {"query": query, "draft": draft[:DRAFT_CHARACTERS], "problems": problems}
+        return self.write(inputs, agents, scenario)

@@ -1,0 +1,18 @@
+"""What a program does, apart from what it learned. Each ablation is a setting."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    simulate: bool = True
+    stand_in: bool = False  # the nearest logged outcome, in place of a model's prediction
+    use_memory: bool = True
+    criticise: bool = True  # without it, no plan is cut
+    use_gate: bool = True
+    repairs: int = Field(default=3, ge=0)  # shared by faulty and insufficient plans
+    replan: bool | None = None  # None: where a capable critic is being asked anyway
+    never_skip: list[str] = []
+    shadow: float = Field(default=0.0, ge=0, le=1)  # the share of calls that keep every step
+    shadow_log: str = ".spin-dspy/shadow.jsonl"

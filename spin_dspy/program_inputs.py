@@ -1,0 +1,51 @@
+"""The forms in which a user's own executor may hand over a plan and its outputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spin_dspy.data.runs import StepRecord
+from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.errors import InputError
+from spin_dspy.execution.records import LiveRecord, as_text
+from spin_dspy.plan.steps import Plan, Step
+from spin_dspy.plan.text import read_steps
+from spin_dspy.result import Result
+
+PlanLike = Result | Plan | Sequence[Step] | str
+Outputs = Mapping[Any, Any] | Sequence[Any]
+
+
+def as_steps(plan: PlanLike) -> list[Step]:
+    if isinstance(plan, Result):
+        plan = plan.plan
+    steps = read_steps(plan) if isinstance(plan, str) else list(getattr(plan, "steps", plan))
+    if not steps or not all(isinstance(step, Step) for step in steps):
+        raise InputError("the plan must be a result, a Plan, a list of steps or a plan's text")
+    return steps
+
+
+def as_records(steps: Sequence[Step], outputs: Outputs) -> list[StepRecord]:
+    """`outputs` is a list in the plan's order, or a mapping by step number."""
+    if isinstance(outputs, str):
+        raise InputError("outputs must be a list with one item a step, or a dict by step number")
+    if not isinstance(outputs, Mapping):
+        if len(outputs) > len(steps):
+            raise InputError(f"there are {len(outputs)} outputs for {len(steps)} steps")
+        outputs = {
+            output.number if isinstance(output, StepRecord) else step.number: output
+            for step, output in zip(steps, outputs, strict=False)
+        }
+    by_number = {str(step.number): step for step in steps}
+    if strays := [number for number in outputs if str(number) not in by_number]:
+        raise InputError(f"there is an output for step {strays[0]!r}, which the plan lacks")
+    records = [_record(by_number[str(number)], output) for number, output in outputs.items()]
+    return sorted(records, key=lambda record: record.number)
+
+
+def _record(step: Step, output: Any) -> StepRecord:
+    if isinstance(output, StepRecord):
+        return output.as_logged() if isinstance(output, LiveRecord) else output
+    fields = step.model_dump(include=set(Step.model_fields))
+    text = None if output is None or isinstance(output, BaseException) else as_text(output)
+    error = repr(output) if isinstance(output, BaseException) else hidden_error(text or "")
+    return StepRecord(**fields, state="failed" if error else "done", output=text, error=error)
