@@ -27,9 +27,9 @@ ITERATIONS = 80
 
 DIRECTIONS = 48
 NOVELTY_FOLDS = 5
-FAMILIAR_SHARE = 0.97  # of new scenarios from the training domain
-FAMILIAR_SHARE_WITH_NEW_AGENTS = 0.85
-LOWEST_LIMIT = 0.3  # logs made from a few templates must not make every rewording unfamiliar
+# Each pair is for plans with a known agent, and for plans with none.
+FAMILIAR_SHARES = (0.97, 0.85)  # of new scenarios from the training domain
+LOWEST_LIMITS = (0.5, 0.3)  # logs made from a few templates must not rule out a new asset name
 
 
 def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> Scorer:
@@ -105,13 +105,13 @@ def fit_familiarity(runs: Sequence[Run], subjects: np.ndarray) -> Familiarity:
         if not held.all():
             for vectors in subjects.swapaxes(0, 1):
                 novelty[held] += _subspace(vectors[~held], rank).novelty(vectors[held])
-    shares = [FAMILIAR_SHARE, FAMILIAR_SHARE_WITH_NEW_AGENTS]
-    limits = np.quantile(novelty, shares, weights=weights, method="inverted_cdf")
+    usual = np.quantile(novelty, FAMILIAR_SHARES, weights=weights, method="inverted_cdf")
+    limit, limit_with_new_agents = np.maximum(usual, LOWEST_LIMITS)
     return Familiarity(
         queries=_subspace(subjects[:, 0], rank),
         plans=_subspace(subjects[:, 1], rank),
-        limit=max(limits[0], LOWEST_LIMIT),
-        limit_with_new_agents=max(limits[1], LOWEST_LIMIT),
+        limit=limit,
+        limit_with_new_agents=limit_with_new_agents,
         agents=sorted({checksum(step.agent) for run in runs for step in run.steps}),
     )
 

@@ -20,7 +20,7 @@ NEAR_COPY = 0.8  # the cosine above which a task begins to look like a repeat
 
 class Features(NamedTuple):
     rows: np.ndarray  # one for each step
-    lacks_identifier: np.ndarray  # for each step: only a later one names some id of the query
+    must_keep: int  # so many steps are kept, whatever the scores
 
 
 def describe(query: str, steps: Sequence[Step]) -> Features:
@@ -46,8 +46,23 @@ def describe(query: str, steps: Sequence[Step]) -> Features:
         embed([opening(task) for task in tasks]),
         result_vectors,
     ]
-    lacking = (_still_to_come(mentions) * asked.is_identifier).any(axis=1)
-    return Features(np.hstack(columns, dtype=np.float32), lacking)
+    must_keep = _must_keep(asked, task_words, task_vectors)
+    return Features(np.hstack(columns, dtype=np.float32), must_keep)
+
+
+def _must_keep(asked: Words, task_words: Sequence[Words], task_vectors: np.ndarray) -> int:
+    """Count up to the last step that is the first to take up one of the query's items.
+
+    An item is an identifier, or a word that takes another's place in a near copy of an earlier
+    task, as in "the east fan" and "the west fan". Logs seldom hold such lists, and to the learned
+    weights they look like repeats.
+    """
+    named = np.array([np.isin(asked.spellings, words.spellings) for words in task_words])
+    first = _added(named.astype(int)).astype(bool)
+    copies = np.tril(task_vectors @ task_vectors.T >= NEAR_COPY, -1)
+    replaces = (copies & (~named @ named.T)).any(axis=1)
+    items = (first & (asked.is_identifier | replaces[:, None])).any(axis=1)
+    return int(max(np.flatnonzero(items), default=0)) + 1
 
 
 def _word_coverage(mentions: np.ndarray, importance: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ class Scorer(Numbers):
         by_now = np.logaddexp.accumulate(stops)[:-1]
         later = np.logaddexp.accumulate(stops[::-1])[::-1][1:]
         covers = probability((self.each_prefix(features.rows)[:-1] + by_now - later) / 2)
-        covers[features.lacks_identifier[:-1]] = 0
+        covers[: features.must_keep - 1] = 0
         return np.maximum.accumulate(covers).tolist()
 
 

@@ -1,0 +1,118 @@
+import pytest
+
+from spin_dspy.modules.gate.outputs import looks_like_a_miss
+from support.gate_runs import APOLOGY, plant_run, record
+
+MISSES = [
+    {"output": None},
+    {"output": " \n"},
+    {"output": "[]"},
+    {"output": "null"},
+    {"output": APOLOGY},
+    {"output": "I don\u2019t have access to that site."},
+    {"output": "Error: connection refused"},
+    {"output": "KeyError: 'speed'"},
+    {"output": "The file readings.csv does not exist."},
+    {"output": '{"error": "no such pump"}'},
+    {"output": "96 readings", "error": "timed out"},
+    {"output": "96 readings", "state": "skipped"},
+    {"output": "The readings", "expected_output": "The readings", "tool": "none"},
+]
+
+
+@pytest.fixture
+def run():
+    """A query that needs only the first of its three steps."""
+    return plant_run("feed valve", "speed", 1)
+
+
+@pytest.fixture
+def with_retry(run):
+    return [*run.steps[:2], record(3, run.steps[0].task + " from the backup"), record(4, "Report")]
+
+
+def ended(step, **fields):
+    return step.model_copy(update=fields)
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        "0",
+        "No anomalies were found.",
+        "The pump failed twice in May.",
+        "Error rates are below 1%.",
+        '{"error": null, "readings": [1, 2]}',
+    ],
+)
+def test_bad_news_is_not_a_miss(output):
+    assert not looks_like_a_miss(record(1, "Check the pump", output))
+
+
+@pytest.mark.parametrize("miss", MISSES)
+def test_a_miss_is_never_taken_for_an_answer(gate, output_gate, run, miss):
+    missed = ended(run.steps[0], **miss)
+    assert looks_like_a_miss(missed)
+    assert output_gate.judge(gate, run.query, run.steps, [missed]).probability == 0
+
+
+@pytest.mark.parametrize("covered_at", [1, 2, 3])
+def test_it_stops_when_the_answer_arrives_and_not_before(gate, output_gate, covered_at):
+    run = plant_run("feed valve", "speed", covered_at)
+    judged = [
+        output_gate.judge(gate, run.query, run.steps, run.steps[:k]) for k in range(covered_at + 1)
+    ]
+    assert [each.stop for each in judged] == [False] * covered_at + [True]
+    assert judged[-1].probability > 0.5
+    assert not output_gate.worth_continuing(gate, run.query, run.steps, run.steps[:covered_at])
+
+
+def test_it_gives_up_where_the_later_steps_build_on_a_miss(gate, output_gate, run):
+    seen = (gate, run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
+    stop, _, reason = output_gate.judge(*seen)
+    assert stop
+    assert "no later step can make up" in reason
+    assert not output_gate.worth_continuing(*seen)
+
+
+def test_it_never_stops_on_an_error_which_the_caller_may_retry(gate, output_gate, run):
+    failed = ended(run.steps[0], error="connection refused")
+    assert not output_gate.judge(gate, run.query, run.steps, [failed]).stop
+
+
+def test_it_goes_on_as_far_as_a_step_that_tries_again(gate, output_gate, run, with_retry):
+    records = [ended(step, output=APOLOGY) for step in with_retry]
+    goes_on = [
+        output_gate.worth_continuing(gate, run.query, with_retry, records[:k]) for k in (1, 2, 3)
+    ]
+    assert goes_on == [True, True, False]
+    assert not output_gate.judge(gate, run.query, with_retry, records[:1]).stop
+
+
+def test_a_second_try_is_not_run_after_a_success(gate, output_gate, run, with_retry):
+    assert not output_gate.worth_continuing(gate, run.query, with_retry, run.steps[:1])
+
+
+def test_steps_that_finish_out_of_order_count_from_the_first(gate, output_gate):
+    run = plant_run("feed valve", "speed", 2)
+    first, second, _ = run.steps
+    assert not output_gate.judge(gate, run.query, run.steps, [second]).stop
+    running = ended(first, state="running")
+    assert not output_gate.judge(gate, run.query, run.steps, [running, second]).stop
+    assert output_gate.judge(gate, run.query, run.steps, [second, first]).stop
+
+
+def test_an_unfamiliar_run_always_goes_on(gate, output_gate):
+    steps = [record(1, "Find a recipe for soup", "Boil two leeks."), record(2, "Write a list")]
+    seen = (gate, "Find a recipe for soup", steps, steps[:1])
+    stop, _, reason = output_gate.judge(*seen)
+    assert not stop
+    assert "unfamiliar" in reason
+    assert output_gate.worth_continuing(*seen)
+
+
+def test_a_huge_output_is_judged_by_its_start(gate, output_gate, run):
+    start = run.steps[0].output + " 4.2" * 200
+    short, huge = ([ended(run.steps[0], output=start + " 4.2" * more)] for more in (0, 5_000_000))
+    judged = output_gate.judge(gate, run.query, run.steps, huge)
+    assert judged == output_gate.judge(gate, run.query, run.steps, short)
