@@ -10,7 +10,6 @@ from collections import Counter
 from pathlib import Path
 
 from spin_dspy import InvalidPlan, ModelError, Spin, load
-from spin_dspy.answering import question_about
 from spin_dspy.cli.options import add_model_arguments, model_from
 from spin_dspy.cli.output import note, print_table
 from spin_dspy.data.plant.config import mcp_config
@@ -18,9 +17,18 @@ from spin_dspy.data.plant.questions import QUESTIONS, Question
 from spin_dspy.execution.mcp import mcp_agents
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.text import render
+from spin_dspy.run_planning import draft_from_tools, question_about
 
 ARMS = {"with stopping": True, "without stopping": False}
-COUNTS = ("right", "wrong", "no answer", "asked back", "steps run")
+COUNTS = (
+    "right",
+    "wrong",
+    "no answer",
+    "asked back",
+    "steps run",
+    "planned by rule",
+    "of those right",
+)
 
 
 def attempt(
@@ -28,11 +36,13 @@ def attempt(
 ) -> dict[str, Counter[str]]:
     """No one is there to reply, so a question asked back is not a right answer."""
     team = next(iter(agents.values()))
+    by_name = {agent.name: agent for agent in team}
     try:
         with spin.model():
-            if question_about(question.query, {agent.name: agent for agent in team}):
+            if question_about(question.query, by_name):
                 return {arm: Counter(["asked back"]) for arm in ARMS}
-        draft = render(spin.write_plan(question.query, team))
+        draft = draft_from_tools(spin, question.query, by_name)
+        draft = draft or render(spin.write_plan(question.query, team))
     except (InvalidPlan, ModelError) as error:
         note(f"  no plan: {error}")
         return {arm: Counter(["no answer"]) for arm in ARMS}
@@ -43,6 +53,8 @@ def attempt(
         verdict = "right" if right else "wrong" if run.found else "no answer"
         steps = sum(step.state in ("done", "failed") for step in run.steps)
         counts[arm] = Counter({verdict: 1, "steps run": steps})
+        if "#Tool1" in draft:  # the model's own plans name no tools
+            counts[arm].update({"planned by rule": 1, "of those right": int(right)})
         note(f"  {arm}: {verdict} after {steps} of {len(run.steps)} steps")
     return counts
 

@@ -1,23 +1,21 @@
 """`Spin.run`: from a query to an answer that cites its steps."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from spin_dspy.data.readers.journal import EndEvent, Header
+from spin_dspy.data.readers.journal import EndEvent
 from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import callable_agents, check_runnable
 from spin_dspy.execution.fallback import unmet_failures
 from spin_dspy.execution.journal import JOURNALS, Confirm, Journal, new_journal, resumed_journal
 from spin_dspy.execution.records import LiveRecord, LiveRun
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
-from spin_dspy.execution.tools import ToolCaller
 from spin_dspy.modules.answerer import Answerer
-from spin_dspy.modules.clarifier import Clarifier
-from spin_dspy.plan.agents import Agent
+from spin_dspy.run_planning import plan_run, question_about
 from spin_dspy.steering import Steering
 
 if TYPE_CHECKING:
@@ -97,29 +95,6 @@ def answer_query(
         if trace:
             tracer.end(run, run.cites)
         return run
-
-
-def question_about(query: str, agents: Mapping[str, Agent]) -> str | None:
-    callers = [agent.call for agent in agents.values() if isinstance(agent.call, ToolCaller)]
-    # Any other agent may know what no tool's schema offers, so the tools then prove nothing.
-    tools = [tool for caller in callers for tool in caller.tools.values()]
-    complete = len(callers) == len(agents)
-    return Clarifier()(query, list(agents.values()), tools if complete else []).question
-
-
-def plan_run(
-    spin: "Spin", query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
-) -> Header:
-    """The plan and its cut. Without `stop`, or in shadow mode, every step is kept."""
-    planner = spin if stop else spin.with_settings(criticise=False, use_gate=False, shadow=0)
-    result = planner(query=query, draft=draft, agents=list(agents.values()))
-    check_runnable(result.plan.steps, agents)
-    return Header(
-        query=query,
-        plan=result.plan,
-        kept=[step.number for step in (result.steps if stop else result.plan.steps)],
-        stop_early=stop and not result.shadowed,
-    )
 
 
 def _answered(journal: Journal, records: list[LiveRecord]) -> Answer:

@@ -3,10 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import mlflow
-
 from spin_dspy.analysis.mcp_bench import TaskResult, summarise
-from spin_dspy.optimizers.tracking import open_tracking
+from spin_dspy.mlflow_store import open_tracking, store_errors
 
 EXPERIMENT = "spin-dspy-bench"
 VERSION = 1
@@ -16,12 +14,16 @@ VERSION = 1
 def tracked_bench(settings: Mapping[str, object]) -> Iterator[str]:
     """Gives the parent run's id."""
     open_tracking(EXPERIMENT)
-    with mlflow.start_run(run_name="bench") as parent:
+    import mlflow
+
+    with store_errors(), mlflow.start_run(run_name="bench") as parent:
         mlflow.log_params(dict(settings))
         yield parent.info.run_id
 
 
 def log_arm(arm: str, results: Sequence[TaskResult]) -> None:
+    import mlflow
+
     tasks = [
         {**vars(result), "calls": [call.model_dump(mode="json") for call in result.calls]}
         for result in results

@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.mcp:
         note("No --mcp file was given, so this is the example plant, whose data is synthetic.")
     if arguments.trace:
-        from spin_dspy.optimizers.tracking import open_tracking
+        from spin_dspy.mlflow_store import open_tracking
 
         open_tracking()
     with connected(arguments.mcp or mcp_config()) as agents:
@@ -165,7 +165,8 @@ def _show_step(record: LiveRecord) -> None:
 def _show_plan(
     spin: "Spin", agents: list[Agent], draft: str | None, arguments: argparse.Namespace
 ) -> int:
-    from spin_dspy.answering import Answer, plan_run
+    from spin_dspy.answering import Answer
+    from spin_dspy.run_planning import plan_run
 
     by_name = {agent.name: agent for agent in agents}
     header = plan_run(spin, arguments.query, by_name, draft, stop=not arguments.no_stop)

@@ -35,7 +35,7 @@ def execute(
     by_name = callable_agents(agents)
     if isinstance(plan, str):
         plan = mend(plan, by_name.values())
-    steps = plan.steps if isinstance(plan, Plan) else list(plan)
+    steps: list[Step] = list(getattr(plan, "steps", plan))
     check_runnable(steps, by_name)
     steps = [LiveRecord.of(step).step for step in steps]  # a record's old output is left behind
     header = Header(query=query, plan=Plan(steps=steps), kept=[step.number for step in steps])

@@ -12,8 +12,10 @@ from spin_dspy.modules.tool import Tool
 NEUTRAL = ("all", "any", "normal", "default", "auto")
 SYNONYMS = (
     ("average", "mean", "avg", "typical"),
-    ("highest", "maximum", "max", "peak", "largest", "greatest"),
-    ("lowest", "minimum", "min", "smallest"),
+    ("highest", "maximum", "max", "peak", "largest", "greatest", "biggest", "most", "higher"),
+    ("lowest", "minimum", "min", "smallest", "least", "lower"),
+    ("open", "pending", "outstanding"),
+    ("closed", "completed", "finished"),
     ("all", "whole", "entire"),
 )
 # An imperative that changes something. "Open orders" and "create a list" are not.
@@ -23,13 +25,15 @@ _ACTION = re.compile(
     r"start|stop|submit|update|write)\s+"
     r"(?!(?:work )?\w+s\b|an? (?:list|summary|report|table)\b)",
 )
+_EVERY = re.compile(r"(?i)\b(?:each|both|every)(?: of the)?(?: two)? (\w+?)s?\b")
 # Added to a tool's cosine similarity with the task. Chosen on the sample's steps.
 VALUE_IN_TASK = 0.08
 VALUE_IN_CONTEXT = 0.06
+VALUE_AWAITED = 0.04
 VALUE_UNUSED = -0.12
 VALUE_ASSUMED = -0.05
 VALUE_LACKING = -0.15
-DOES_THE_ACTION = 0.3
+DOES_THE_ACTION = 0.5
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Match:
     """How well a tool fits. `values` holds the candidates for closed and numeric arguments."""
 
     tool: Tool
+    similarity: float
     score: float
     values: dict[str, list[Any]] = field(default_factory=dict)
     lacking: list[str] = field(default_factory=list)  # required, and named nowhere
@@ -63,6 +68,10 @@ def mentioned(values: Sequence[Any], text: str) -> list[Any]:
 def named_values(tools: Sequence[Tool], text: str) -> list[Any]:
     """All the tools' values compete, so that `West Boiler` does not also name `boilers`."""
     known = {str(v): v for tool in tools for name in tool.arguments for v in tool.choices(name)}
+    # "Both pumps" names every value that is a pump.
+    for phrase in list(_EVERY.finditer(text)):
+        members = [name for name in known if name.casefold().endswith(f" {phrase[1].casefold()}")]
+        text = text.replace(phrase[0], ", ".join(members) or phrase[0])
     return mentioned(list(known.values()), text)
 
 
@@ -70,20 +79,26 @@ def actions_in(text: str) -> list[str]:
     return _ACTION.findall(text.casefold())
 
 
-def rank_tools(tools: Sequence[Tool], task: str, context: Sequence[str] = ()) -> list[Match]:
-    """Best first. A value is looked for in the task, then in each `context` text in turn."""
+def rank_tools(
+    tools: Sequence[Tool], task: str, context: Sequence[str] = (), awaited: int = 0
+) -> list[Match]:
+    """Best first. A value is looked for in the task, then in each `context` text in turn.
+
+    `awaited` is how many values an earlier step may yet supply.
+    """
     texts = {tool.name: f"{_loose(tool.name)}. {tool.description}" for tool in tools}
     acting = {name for name, text in texts.items() if mentioned(actions_in(task), text)}
     # Likeness alone cannot tell "list open orders" from "open an order".
     if any(tool.read_only for tool in tools):
         tools = [tool for tool in tools if tool.read_only or tool.name in acting]
-    named = [named_values(tools, text) for text in (task, *context)]
+    without_verbs = _ACTION.sub(" ", task.casefold())  # "open" may be a value too
+    named = [named_values(tools, text) for text in (without_verbs, *context)]
     general = _generalised(task, named[0], tools, " ".join(texts.values()))
     vectors = embed([general, *(texts[tool.name] for tool in tools)])
     matches = []
     for tool, similarity in zip(tools, vectors[1:] @ vectors[0], strict=True):
         bonus = DOES_THE_ACTION if tool.name in acting and not tool.read_only else 0
-        match = Match(tool, float(similarity) + bonus)
+        match = Match(tool, float(similarity), float(similarity) + bonus)
         for name in tool.arguments:
             if tool.choices(name):
                 _add_choice(match, name, task, named)
@@ -91,6 +106,7 @@ def rank_tools(tools: Sequence[Tool], task: str, context: Sequence[str] = ()) ->
                 _add_number(match, name, [task, *context])
         used = [value for values in match.values.values() for value in values]
         match.score += VALUE_UNUSED * sum(v not in used and v not in NEUTRAL for v in named[0])
+        match.score += (VALUE_AWAITED - VALUE_LACKING) * min(awaited, len(match.lacking))
         matches.append(match)
     return sorted(matches, key=lambda match: -match.score)
 

@@ -1,6 +1,7 @@
 """Picks the tool and the arguments for a step."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ TRIES = 3
 # Characters of earlier outputs that a prompt holds.
 RESULTS_SHOWN = 12_000
 RESULTS_SHOWN_EMBEDDED = 600
+_CONDITION = re.compile(r"(?i)\b(if|unless|provided|in case)\b")
 
 
 class ToolPicker(dspy.Module):
@@ -78,6 +80,8 @@ class ToolPicker(dspy.Module):
         if not tool.read_only and any(other.read_only for other in tools):
             if query and not actions_in(query):
                 raise SpinError(f"{tool.name} was not called: the query asks for no such action")
+            if _CONDITION.search(query):
+                raise SpinError(f"{tool.name} was not called: this model cannot weigh a condition")
             if best.lacking:
                 raise SpinError(f"{tool.name} was not called: no {best.lacking[0]} is named")
         args = {name: found[0] for name, found in best.values.items() if len(found) == 1}

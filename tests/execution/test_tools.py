@@ -1,7 +1,7 @@
 import dspy
 import pytest
 
-from spin_dspy import Agent, Step, execute
+from spin_dspy import Agent, Plan, Spin, Step, execute
 from spin_dspy.data.plant.agents import ANALYTICS, ORDERS, SENSORS
 from spin_dspy.data.plant.toolbox import plant_tools
 from spin_dspy.execution.tools import tool_agent
@@ -9,6 +9,7 @@ from spin_dspy.lm.models import choose_model, using
 from spin_dspy.modules.answerer import quote
 from spin_dspy.modules.clarifier import question_from_tools
 from spin_dspy.modules.tool import Tool
+from spin_dspy.modules.tool_planner import plan_from_tools, with_fitting_agents
 from support.execution import calls, replies, states, steps_of
 from support.models import scripted
 
@@ -122,3 +123,27 @@ def test_the_embedded_model_writes_the_arguments_that_words_leave_open():
 def test_questions_come_from_what_the_tools_need(query, asks):
     question = question_from_tools(query, [tool for tools in PLANT.values() for tool in tools])
     assert (question and question.partition(" (")[0]) == asks
+
+
+def test_with_the_embedded_model_a_conditional_action_is_not_taken():
+    run = on_the_plant("If it leaks, raise a job.", (ORDERS, "Open a work order on the Milk Pump"))
+    assert "cannot weigh a condition" in run.steps[0].error
+
+
+def test_a_query_that_fits_the_tools_is_planned_and_answered_from_them():
+    query = "Which boiler had the highest temperature today, and what are its failure modes?"
+    agents = [tool_agent(name, "", tools) for name, tools in PLANT.items()]
+    run = Spin(choose_model()).run(query, agents, stop=False)
+    assert [step.tool for step in run.steps] == ["compare_assets", "list_failure_modes"]
+    assert run.steps[1].args == {"asset": "East Boiler"}
+    assert (run.cites, "tube scaling" in run.answer) == ([1, 2], True)
+
+
+@pytest.mark.parametrize("query", ["Write me a poem.", "Open a work order on the Milk Pump."])
+def test_other_queries_are_left_to_the_planner(query):
+    assert plan_from_tools(query, PLANT) is None
+
+
+def test_a_step_goes_to_the_agent_whose_tool_fits_it():
+    step = Step(number=1, task="Forecast the flow of the Milk Pump for tomorrow", agent=ORDERS)
+    assert with_fitting_agents(Plan(steps=[step]), "", PLANT).steps[0].agent == ANALYTICS
