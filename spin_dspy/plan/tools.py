@@ -83,13 +83,15 @@ def unreadable_arguments(step: WrittenStep, position: int) -> Problem:
 def _schema_faults(arguments: dict[str, Any], schema: Mapping[str, Any], tool: str) -> list[str]:
     # Imported here because most plans are checked with no catalogue.
     from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.validators import validator_for
     from referencing import Registry
     from referencing.exceptions import Unresolvable
 
     try:
-        Draft202012Validator.check_schema(dict(schema))
+        validator = validator_for(dict(schema), Draft202012Validator)
+        validator.check_schema(dict(schema))
         # An empty registry keeps a `$ref` from being fetched over the network.
-        errors = list(Draft202012Validator(schema, registry=Registry()).iter_errors(arguments))
+        errors = list(validator(dict(schema), registry=Registry()).iter_errors(arguments))
     except (SchemaError, Unresolvable, RecursionError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"the schema of the tool {tool!r} cannot be used: {cause}") from error
