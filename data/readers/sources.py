@@ -12,7 +12,8 @@ from pydantic_core import from_json
 from spin_dspy.data.readers.found import Unreadable
 from spin_dspy.files import MEGABYTE
 
-MAX_DOCUMENT = 500 * MEGABYTE  # one JSON file, or one line of JSON Lines, which is streamed
+MAX_DOCUMENT = 500 * MEGABYTE
+MAX_LINE = 100 * MEGABYTE  # JSON Lines are streamed, so such a file has no limit of its own
 
 _DOCUMENT_START = re.compile(rb"\s*(\[\s*\{|\{\r?\n)")
 
@@ -66,9 +67,9 @@ def json_rows(path: str) -> Rows:
 def line_rows(path: str) -> Rows:
     _check_regular(path)
     with open(path, "rb", buffering=MEGABYTE) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT + 1), b""), 1):
-            if len(line) > MAX_DOCUMENT:
-                raise Unreadable(f"line {number} is {_too_large(MAX_DOCUMENT)}")
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), b""), 1):
+            if len(line) > MAX_LINE:
+                raise Unreadable(f"line {number} is {_too_large(MAX_LINE)}")
             line = line.removeprefix(codecs.BOM_UTF8)
             if not line or line.isspace():
                 continue

@@ -63,6 +63,7 @@ def test_a_plan_file_reads_however_it_was_saved(old, new):
 
 def test_oversized_foreign_and_special_files_are_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(sources, "MAX_DOCUMENT", 2_000)
+    monkeypatch.setattr(sources, "MAX_LINE", 2_000)
     write("logs/big.json", minimal("a" * 3_000))
     write("logs/big.jsonl", [minimal("a" * 3_000)])
     (tmp_path / "logs/wide.json").write_text(json.dumps(minimal()), encoding="utf-16")

@@ -1,0 +1,157 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from spin_dspy.cli.main import main
+from spin_dspy.data.logs import read_logs
+from support.logs import minimal, saved_run, write
+from support.loopback import model_server
+
+
+def judge(inputs, names):
+    step = {"covered_at": 2, "answered_at": 1}
+    fields = {"rationale": "=because", "sure": "fan" not in inputs["query"], **step}
+    return {name: fields[name] for name in names}
+
+
+@pytest.fixture
+def label(capsys):
+    def run(*arguments, server=None, status=0):
+        model = ["--lm", "judge", "--api-base", server.url, "--threads", "1"] if server else []
+        assert main(["label", "logs", "--json", *model, *arguments]) == status
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if status == 0 else printed.err
+
+    return run
+
+
+def write_pumps(count, **fields):
+    write("logs/runs.jsonl", [minimal(f"Is pump {n} hot?", id=n, **fields) for n in range(count)])
+
+
+def sheet_rows(path):
+    with open(path, encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize("out", ["labels.jsonl", "labels.csv"])
+def test_labels_name_their_model_and_a_second_run_asks_nothing(label, out):
+    write_pumps(3)
+    with model_server(judge) as server:
+        estimate = label("--out", out, "--dry-run", server=server)["estimate"]
+        assert (server.requests, Path(out).exists()) == ([], False)
+        result = label("--out", out, server=server)
+        assert label("--out", out, server=server)["labelled"] == 0
+    assert estimate["calls"] == result["usage"]["calls"] == len(server.requests) == 3
+    assert (result["scenarios"], result["more_scenarios_needed"]) == (3, 46)
+    sent = sum(len(m["content"]) for body in server.requests for m in body["messages"]) / 4
+    assert estimate["tokens_sent"] == pytest.approx(sent, rel=0.25)
+    outcomes = {run.outcome for run in read_logs("logs", out).runs}
+    assert [(o.covered_at, o.labelled_by) for o in outcomes] == [(2, "hosted_vllm/judge")]
+
+
+def test_coverage_is_judged_blind_and_the_answer_with_the_logged_grade(label):
+    write("logs/run.json", saved_run(run_id="r", scenario={"characteristic_form": "says hot"}))
+    write("logs/report.json", {"run_id": "r", "score": {"passed": False}})
+    with model_server(judge) as server:
+        label("--out", "labels.jsonl", server=server)
+    coverage, answer = (body["messages"][-1]["content"] for body in server.requests)
+    for evidence in ("81 C", "says hot", "failed"):
+        assert evidence in answer and evidence not in coverage
+    assert read_logs("logs", "labels.jsonl").runs[0].answered_at == 1
+
+
+def test_an_outage_and_a_torn_row_lose_nothing(label):
+    write_pumps(5)
+    foreign = '{"run": "elsewhere", "covered_at": 1, "note": "mine"}'
+    write("labels.jsonl", foreign)
+    with model_server(judge, lambda number: 401 if number > 2 else None) as server:
+        assert "resumes" in label("--out", "labels.jsonl", server=server, status=3)
+    with open("labels.jsonl", "a") as file:
+        file.write('{"run": "4", "cov')
+    with model_server(judge) as server:
+        assert label("--out", "labels.jsonl", server=server)["unlabelled"] == 0
+    lines = Path("labels.jsonl").read_text().splitlines()
+    assert (len(server.requests), len(lines), lines[0]) == (3, 6, foreign)
+
+
+def test_a_step_past_the_end_is_no_label(label):
+    write("logs/runs.jsonl", [minimal("Short?", ["only"], id="short"), minimal(id="long")])
+    with model_server(judge) as server:
+        result = label("--out", "labels.jsonl", "--sheet", "doubts.csv", server=server)
+    assert (result["labelled"], result["failed"]) == (1, 1)
+    assert [row["run"] for row in sheet_rows("doubts.csv")] == ["short"]
+
+
+def test_existing_labels_stand_and_measure_the_judge(label, capsys):
+    write_pumps(25, covered_at=3)
+    with model_server(judge) as server:
+        first = label("--out", "labels.jsonl", "--check", "20", server=server)
+        again = ["label", "logs", "--out", "labels.jsonl", "--check", "20"]
+        main([*again, "--lm", "judge", "--api-base", server.url])
+    assert len(server.requests) == 20
+    shares = {"runs": 20, "covered_at": 0, "whole_plan": 1, "too_early": 1}
+    assert shares.items() <= first["agreement"].items()
+    assert "no better than always naming the last step" in capsys.readouterr().err
+    assert {run.covered_at for run in read_logs("logs", "labels.jsonl").runs} == {3}
+
+
+def test_a_limit_spends_on_new_scenarios(label):
+    rows = [minimal(f"Q{n % 3}?", id=n, already_cut=n >= 27) for n in range(30)]
+    write("logs/runs.jsonl", rows)
+    with model_server(judge) as server:
+        assert label("--out", "labels.jsonl", "--limit", "3", server=server)["scenarios"] == 3
+
+
+def test_only_doubtful_runs_go_on_the_sheet(label):
+    write("logs/runs.jsonl", [minimal(id="pump"), minimal("Is the fan loud?", id="fan")])
+    with model_server(judge) as server:
+        label("--out", "labels.jsonl", "--sheet", "doubts.csv", server=server)
+    ((name, suggested),) = [(row["run"], row["suggested"]) for row in sheet_rows("doubts.csv")]
+    assert (name, suggested) == ("fan", "covered_at 2")
+
+
+def test_a_sheet_survives_a_spreadsheet_and_grows_without_losing_work(label):
+    names = ["=1+1", "never", "cleared", "untouched"]
+    runs = [minimal(f'@SUM("{name}");\nwhy é?', id=name) for name in names]
+    write("logs/runs.jsonl", runs)
+    assert label("--out", "sheet.csv")["sheet"]["added"] == 4
+    rows = sheet_rows("sheet.csv")
+    assert not any(cell.startswith(tuple("=+-@")) for row in rows for cell in row.values())
+    typed = {"'=1+1": "2", "never": "None", "cleared": "", "untouched": "?"}
+    with open("sheet.csv", "w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0])[::-1], delimiter=";")
+        writer.writeheader()
+        writer.writerows(row | {"covered_at": typed[row["run"]]} for row in rows)
+    filled = Path("sheet.csv").read_bytes()
+    write("logs/runs.jsonl", [*runs, minimal(id="new")])
+    assert label("--out", "sheet.csv")["sheet"]["added"] == 1
+    assert Path("sheet.csv").read_bytes().startswith(filled)
+    logs = read_logs("logs", "sheet.csv")
+    labelled = {run.name: run.covered_at for run in logs.runs if run.outcome}
+    assert (labelled, logs.warnings) == ({"=1+1": 2, "never": None}, [])
+
+
+@pytest.mark.parametrize("content", ["my notes\n", "run,covered_at\n0,1\n", '{"query": "a"}\n'])
+def test_another_kind_of_file_is_left_alone(label, content):
+    write_pumps(1)
+    write("mine.csv", content)
+    with model_server(judge) as server:
+        assert "mine.csv" in label("--out", "mine.csv", server=server, status=2)
+    assert "mine.csv" in label("--out", "mine.csv", status=2)
+    assert (Path("mine.csv").read_text(), server.requests) == (content, [])
+
+
+def test_without_a_model_the_output_must_be_a_sheet(label):
+    write_pumps(1)
+    assert "--lm" in label("--out", "labels.jsonl", status=2)
+
+
+@pytest.mark.embedded
+def test_the_embedded_model_labels_with_a_warning_and_is_never_sure(capsys):
+    write("logs/run.json", saved_run())
+    assert main(["label", "logs", "--lm", "embedded", "--out", "labels.jsonl"]) == 0
+    assert "not fit to judge" in capsys.readouterr().err
+    assert read_logs("logs", "labels.jsonl").runs[0].outcome.sure is False
