@@ -23,7 +23,8 @@ class _Listed(BaseModel):
 def read_agents(path: Path) -> list[Agent]:
     """The agents in a file. An object may give `description`, `side_effects` and `tools`."""
     text = read_text(path, 10 * MEGABYTE)
-    if text.lstrip().startswith(("[", "{")):
+    # JSON under a comment or in a fence must be refused as JSON, not read as odd names.
+    if any(line.lstrip().startswith(("[", "{")) for line in text.splitlines()):
         agents = _from_json(text, path)
     else:
         # A spreadsheet puts quotes around a name that holds a comma.
