@@ -18,9 +18,13 @@ REACH_ABOVE = (0.01, 1.0)
 STANDARD_ERRORS = 1.645  # a band must beat the gate alone by more than luck would
 MOST_ASKED = 0.25  # of the prefixes that the paper's loop would ask about
 THRESHOLDS_TRIED = 100
-NO_GATE = 0.5  # a stand-in gate score, inside the band that is everything
 
 Scores = Sequence[Sequence[float]]
+
+
+def no_gate(runs: Sequence[Run]) -> list[list[float]]:
+    """Stand-in gate scores, inside the band that is everything."""
+    return [[0.5] * (len(run.steps) - 1) for run in runs]
 
 
 def critic_alone(runs: Sequence[Run], critic: Scores) -> StopRule:
@@ -38,7 +42,7 @@ def critic_alone(runs: Sequence[Run], critic: Scores) -> StopRule:
         slope = max(float(fitted.coef_[0, 0]), 0.01) / odds.std()
         shift = float(fitted.intercept_[0]) - slope * odds.mean()
     rule = StopRule(threshold=NEVER_STOP, low=0.0, high=1.0, slope=slope, shift=shift)
-    return _at_best_threshold(rule, runs, [[NO_GATE] * len(row) for row in critic], critic)
+    return _at_best_threshold(rule, runs, no_gate(runs), critic)
 
 
 def combined(rule: StopRule, gate: Scores, critic: Scores) -> list[list[float]]:
@@ -52,10 +56,10 @@ def cuts(rule: StopRule, gate: Scores, critic: Scores) -> list[int]:
     return [kept_steps(row, rule.threshold) for row in combined(rule, gate, critic)]
 
 
-def asked(rule: StopRule, gate: Scores, kept: Sequence[int]) -> list[list[int]]:
+def in_band(rule: StopRule, gate: Scores, kept: Sequence[int]) -> list[list[int]]:
     """For each run, the prefixes that the critic decides on the way to the cut."""
     return [
-        [k for k, score in enumerate(row[:cut], 1) if rule.uses_critic and rule.in_band(score)]
+        [k for k, score in enumerate(row[:cut], 1) if rule.in_band(score)]
         for row, cut in zip(gate, kept, strict=True)
     ]
 
@@ -72,7 +76,7 @@ def choose_band(
             band = {"low": sigmoid(centre - below), "high": sigmoid(centre + above)}
             rule = _at_best_threshold(alone.model_copy(update=band), runs, gate, critic)
             kept = cuts(rule, gate, critic)
-            calls = sum(map(len, asked(rule, gate, kept)))
+            calls = sum(map(len, in_band(rule, gate, kept)))
             gain = _assured_gain(runs, kept, without)
             if rule.uses_critic and calls <= MOST_ASKED * sum(kept) and gain > best_gain + 1e-9:
                 best, best_gain = rule, gain

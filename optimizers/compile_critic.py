@@ -9,7 +9,7 @@ from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.exchange import BadReply
-from spin_dspy.lm.usage import Usage, active_meters
+from spin_dspy.lm.usage import active_meters
 from spin_dspy.modules.critic import Critic, NoLogprobs
 from spin_dspy.modules.stop_rule import StopRule
 from spin_dspy.optimizers import cascade
@@ -25,6 +25,7 @@ from spin_dspy.optimizers.critic_setup import (
 )
 from spin_dspy.optimizers.evaluation import gate_scores
 from spin_dspy.optimizers.evidence import Cuts, Row, baseline_rows, gather
+from spin_dspy.optimizers.held_out import HeldOut
 from spin_dspy.optimizers.lessons import critic_lesson
 from spin_dspy.optimizers.measures import auc, kept_steps
 from spin_dspy.optimizers.metrics import cut_score
@@ -98,27 +99,28 @@ class Contest:
         self.work = plan_workload(splits, self.known, options)
         self.scorer = PrefixScorer(spin.stopper, spin.settings, options.threads)
         self.gate = {id(run): row for run, row in scored}
-        test = self.work.test
-        held_out = gate_scores(spin, test) if options.gate else _no_gate(test)
-        self.gate |= dict(zip(map(id, test), held_out, strict=True))
 
     def run(self) -> Compiled:
-        candidates = [self._validate(variant) for variant in self._variants()]
-        best = max(candidates, key=lambda c: (c.score, c.score_alone, c.auc or 0))
-        chosen = replace(best, rule=self._calibrate(best))
-        candidates[candidates.index(best)] = chosen
-        logger.info("Chose %s on validation", chosen.variant.name)
-        table: list[Row] = []
-        trials = [self._test(candidate, table) for candidate in candidates]
+        candidates = {variant.name: self._validate(variant) for variant in self._variants()}
+        best = max(candidates.values(), key=lambda c: (c.score, c.score_alone, c.auc or 0))
+        name = best.variant.name
+        logger.info("Chose %s on validation", name)
+        candidates[name] = chosen = replace(best, rule=self._calibrate(best))
+
         test = self.work.test
+        gate = _gate_cuts(self.spin, test) if self.options.gate else None
+        held_out = HeldOut(test, (gate and gate.scores) or cascade.no_gate(test), self.scorer)
+        table: list[Row] = []
+        trials = {key: self._test(each, held_out, table) for key, each in candidates.items()}
+        if test and self.spin.settings.simulate:
+            blind = held_out.alone(chosen.variant, chosen.alone, blind=True)
+            table.append(blind.row(f"{name}, no simulator"))
         if test:
-            table += self._without_simulator(chosen) if self.spin.settings.simulate else []
-            table += [_gate_cuts(self.spin, test).row("gate alone")] if self.options.gate else []
-            table += baseline_rows(test)
-        program = trials[candidates.index(chosen)].program
-        cuts = self._cuts(chosen.variant, chosen.rule, self._gate_rows(test))
+            table += [*([gate.row("gate alone")] if gate else []), *baseline_rows(test)]
+        cuts = held_out.behind_gate(chosen.variant, chosen.rule)
         scenarios = {"test": len({run.scenario for run in test})}
-        return Compiled(program, chosen.variant.name, trials, table, scenarios, len(test), cuts)
+        program = trials[name].program
+        return Compiled(program, name, [*trials.values()], table, scenarios, len(test), cuts)
 
     def _variants(self) -> list[Variant]:
         logprobs = _gives_logprobs(self.work.validation[0])
@@ -148,7 +150,7 @@ class Contest:
             alone,
             rule,
             cut_score(runs, cascade.cuts(rule, gate, critic)),
-            cut_score(runs, cascade.cuts(alone, _no_gate(runs), critic)),
+            cut_score(runs, cascade.cuts(alone, cascade.no_gate(runs), critic)),
             auc(runs, critic),
         )
 
@@ -172,65 +174,17 @@ class Contest:
         rule = rule.model_copy(update={"threshold": threshold, "risk": self.options.risk})
         return gate_rule if gate_rule and not rule.uses_critic else rule
 
-    def _cuts(
-        self, variant: Variant, rule: StopRule, gate: list[list[float]], blind: bool = False
-    ) -> Cuts:
-        runs = self.work.test
-        critic = self.scorer.scores(variant, runs)
-        kept = cascade.cuts(rule, gate, critic)
-        asked = cascade.asked(rule, gate, kept)
-        scores = cascade.combined(rule, gate, critic)
-        return self._costed(variant, kept, asked, scores, blind)
-
-    def _costed(
-        self,
-        variant: Variant,
-        kept: list[int],
-        asked: list[list[int]],
-        scores: list[list[float]],
-        blind: bool = False,
-    ) -> Cuts:
-        runs = self.work.test
-        costs = [
-            self.scorer.cost(variant, run, k, blind)
-            for run, prefixes in zip(runs, asked, strict=True)
-            for k in prefixes
-        ]
-        return Cuts(runs, kept, scores, len(costs), sum(costs, Usage()))
-
-    def _alone(self, candidate: Candidate, variant: Variant, blind: bool = False) -> Cuts:
-        """The paper's variant stops on its own word, the rest at their validation threshold."""
-        runs = self.work.test
-        if candidate.variant.name != ZERO_SHOT:
-            return self._cuts(variant, candidate.alone, _no_gate(runs), blind)
-        kept = [kept_steps(row, 1.0) for row in self.scorer.scores(variant, runs, "accepts")]
-        asked = [[*range(1, min(s + 1, len(r.steps)))] for r, s in zip(runs, kept, strict=True)]
-        return self._costed(variant, kept, asked, self.scorer.scores(variant, runs), blind)
-
-    def _test(self, candidate: Candidate, table: list[Row]) -> Trial:
-        variant, runs = candidate.variant, self.work.test
-        logger.info("Testing %s on %d plans", variant.name, len(runs))
-        self.scorer.ask(variant, all_prefixes(runs), "test")
+    def _test(self, candidate: Candidate, held_out: HeldOut, table: list[Row]) -> Trial:
+        variant = candidate.variant
         figures = {"validation_score": candidate.score_alone, "validation_auc": candidate.auc}
-        if runs:
-            rows = {"test": self._alone(candidate, variant).row(variant.name)}
-            if self.options.gate:
-                behind_gate = self._cuts(variant, candidate.rule, self._gate_rows(runs))
-                rows["cascade"] = behind_gate.row(f"gate + {variant.name}")
-            table += rows.values()
-            figures |= {
-                f"{kind}_{name}": value
-                for kind, row in rows.items()
-                for name, value in row.items()
-                if name != "name"
-            }
+        rows = {"test": held_out.alone(variant, candidate.alone).row(variant.name)}
+        if self.options.gate:
+            cuts = held_out.behind_gate(variant, candidate.rule)
+            rows["cascade"] = cuts.row(f"gate + {variant.name}")
+        for kind, row in rows.items() if held_out.runs else ():
+            table.append(row)
+            figures |= {f"{kind}_{name}": row[name] for name in row if name != "name"}
         return Trial(variant, self._program(candidate), figures, self.scorer.calls(variant))
-
-    def _without_simulator(self, chosen: Candidate) -> list[Row]:
-        blind = replace(chosen.variant, name=f"{chosen.variant.name}, no simulator")
-        logger.info("Testing %s", blind.name)
-        self.scorer.ask(blind, all_prefixes(self.work.test), "test", blind=True)
-        return [self._alone(chosen, blind, blind=True).row(blind.name)]
 
     def _program(self, candidate: Candidate) -> Spin:
         program = copy.copy(self.spin)
@@ -240,7 +194,3 @@ class Contest:
         program.stopper.rule = candidate.rule
         program.origin = program.origin.model_copy(update={"variant": candidate.variant.name})
         return program
-
-
-def _no_gate(runs: list[Run]) -> list[list[float]]:
-    return [[cascade.NO_GATE] * (len(run.steps) - 1) for run in runs]

@@ -4,6 +4,8 @@ import hashlib
 import logging
 from dataclasses import dataclass
 
+from threadpoolctl import threadpool_limits
+
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits, question_key
 from spin_dspy.errors import InputError
@@ -19,7 +21,7 @@ from spin_dspy.optimizers.budget import (
     shuffled_by_scenario,
 )
 from spin_dspy.optimizers.calibration import calibrate, require_support, scenarios_needed
-from spin_dspy.optimizers.cascade import NO_GATE
+from spin_dspy.optimizers.cascade import no_gate
 from spin_dspy.optimizers.evaluation import uncut
 from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from
 from spin_dspy.optimizers.lessons import agents_of
@@ -123,13 +125,15 @@ def new_program(splits: Splits, base: Spin, options: Options) -> Spin:
 def add_gate(spin: Spin, known: list[Run], options: Options) -> list[tuple[Run, list[float]]]:
     """Fit and calibrate the gate. Return runs with scores from gates that did not see them."""
     if not options.gate:
-        return [(run, [NO_GATE] * (len(run.steps) - 1)) for run in known]
+        return list(zip(known, no_gate(known), strict=True))
     logger.info("Training the gate")
-    trainer = GateTrainer(known)
-    scored = trainer.out_of_fold()
+    # The matrices are small, and BLAS threads that wait on a busy core slow this many times over.
+    with threadpool_limits(1):
+        trainer = GateTrainer(known)
+        scored = trainer.out_of_fold()
+        spin.stopper.gate = trainer.fit()
+        spin.stopper.output_gate = output_gate_from(scored, cut_risk=options.risk)
     scores = [each.trusted_scores for each in scored]
     threshold = calibrate(trainer.runs, scores, options.risk)
     spin.stopper.rule = StopRule(threshold=threshold, risk=options.risk)
-    spin.stopper.gate = trainer.fit()
-    spin.stopper.output_gate = output_gate_from(scored, cut_risk=options.risk)
     return list(zip(trainer.runs, scores, strict=True))

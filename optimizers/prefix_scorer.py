@@ -25,15 +25,12 @@ class PrefixScorer:
         self._simulations: dict[tuple[int, int], Call] = {}
         self._verdicts: dict[str, dict[tuple[int, int], Call]] = {}
 
-    def ask(
-        self, variant: Variant, prefixes: list[Prefix], label: str, blind: bool = False
-    ) -> None:
-        """A `blind` variant gets no simulated outcome."""
+    def ask(self, variant: Variant, prefixes: list[Prefix], label: str) -> None:
         verdicts = self._verdicts.setdefault(variant.name, {})
 
         def judge(prefix: Prefix) -> None:
             run, kept = prefix
-            outcome = "" if blind else self._outcome(run, kept)
+            outcome = "" if variant.blind else self._outcome(run, kept)
             inputs = {**prefix_fields(run.query, run.steps, kept), "outcome": outcome}
             verdicts[id(run), kept] = call_module(
                 variant.module, {**inputs, "scenario": run.scenario}
@@ -53,10 +50,10 @@ class PrefixScorer:
 
         return [[score(run, kept) for kept in range(1, len(run.steps))] for run in runs]
 
-    def cost(self, variant: Variant, run: Run, kept: int, blind: bool = False) -> Usage:
+    def cost(self, variant: Variant, run: Run, kept: int) -> Usage:
         """What deciding this prefix would cost at run time."""
         usage = self._verdicts[variant.name][id(run), kept].usage
-        return usage if blind else usage + self._simulations[id(run), kept].usage
+        return usage if variant.blind else usage + self._simulations[id(run), kept].usage
 
     def calls(self, variant: Variant) -> list[Call]:
         return list(self._verdicts[variant.name].values())

@@ -49,6 +49,7 @@ class Variant:
     module: Prompted
     settings: dict[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)  # of the optimizer itself
+    blind: bool = False  # it gets no simulated outcome
 
 
 def allowance(name: str, options: Options) -> int:

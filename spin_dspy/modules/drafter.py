@@ -9,20 +9,14 @@ from spin_dspy.modules.planner import DRAFT_CHARACTERS, Planner, Repair
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan, Problem
-from spin_dspy.plan.steps import Dialect, Plan
-from spin_dspy.plan.text import is_json, render
+from spin_dspy.plan.steps import Plan
+from spin_dspy.plan.text import dialect_of, render
 
 PROBLEMS_SHOWN = 12
 
 
 def list_problems(problems: Sequence[Problem]) -> str:
     return "\n".join(map(str, problems[:PROBLEMS_SHOWN]))
-
-
-def _dialect_of(draft: str) -> Dialect:
-    if is_json(draft):
-        return "json"
-    return "server" if "#Server" in draft else "fork" if "#Tool" in draft else "spin"
 
 
 class Drafter(dspy.Module):
@@ -42,7 +36,7 @@ class Drafter(dspy.Module):
             raise InputError(f"the draft must be a plan's text, not a {type(draft).__name__}")
         plan, left = self._settle(query, agents, draft, repairs)
         if left < repairs:  # the model wrote it, in whichever dialect it liked
-            plan = plan.model_copy(update={"dialect": _dialect_of(draft)})
+            plan = plan.model_copy(update={"dialect": dialect_of(draft)})
         return plan, left
 
     def revise(

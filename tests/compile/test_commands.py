@@ -1,0 +1,112 @@
+"""compile, compare and evaluate, with a real MLflow store."""
+
+from pathlib import Path
+
+import pytest
+
+import spin_dspy
+from spin_dspy.cli.main import main
+from spin_dspy.data.sample import SAMPLE
+from support.critics import ORDERS, answering, knows_the_sample
+from support.loopback import model_server
+
+TWO = ("--optimizer", "zero-shot", "--optimizer", "nearest", "--max-calls", "120")
+
+
+@pytest.fixture
+def server():
+    with model_server(answering(knows_the_sample)) as server:
+        yield server
+
+
+def test_a_compile_is_logged_and_compared(compile_on, cli, server, capsys):
+    import mlflow
+
+    _, summary, _ = compile_on(server, *TWO, "--threads", "4")
+    _, compared, _ = cli("compare", "--diff", "zero-shot", "nearest")
+    assert compared["run_id"] == summary["run_id"]
+    assert [v["name"] for v in compared["variants"] if v["chosen"]] == [summary["chosen"]]
+    assert any(line.startswith("+") and "steps_to_come" in line for line in compared["diff"])
+    client = mlflow.MlflowClient()
+
+    def artifacts(run_id):
+        return {artifact.path for artifact in client.list_artifacts(run_id)}
+
+    assert {"spin.json", "curve.png", "table.json"} <= artifacts(summary["run_id"])
+    for variant in compared["variants"]:
+        assert {"data_fingerprint", "lm", "risk", "optimizer"} <= variant["params"].keys()
+        assert {"test_auc", "tokens_sent", "seconds"} <= variant["metrics"].keys()
+        assert {"spin.json", "prompt.txt", "demos.json"} <= artifacts(variant["run_id"])
+        assert len(mlflow.search_traces(run_id=variant["run_id"]))
+    prompt = mlflow.genai.load_prompt("prompts:/spin-critic-nearest/1")
+    assert "steps_to_come" in prompt.template[0]["content"]
+    assert main(["compare"]) == 0
+    assert "nearest (chosen)" in capsys.readouterr().out
+    assert "no variant is called" in cli("compare", "--diff", "nearest", "best")[2]
+
+
+def test_no_traces(compile_on, server):
+    import mlflow
+
+    assert compile_on(server, *TWO, "--no-traces")[0] == 0
+    assert not len(mlflow.search_traces())
+
+
+def test_promotion_and_rollback_by_alias_and_a_baseline(cli):
+    import mlflow
+
+    gate = ("compile", SAMPLE, "--optimizer", "gate")
+    _, old, _ = cli(*gate, "--out", "old.json")
+    _, new, _ = cli(*gate, "--risk", "0.2", "--baseline", "old.json", "--never-skip", ORDERS)
+    low, high = new["baseline"]["new_minus_old"]["waste_removed"]
+    gain = new["baseline"]["new"]["waste_removed"] - new["baseline"]["old"]["waste_removed"]
+    assert low <= gain <= high
+    assert spin_dspy.load(f"runs:/{new['run_id']}").settings.never_skip == [ORDERS]
+    for version, risk in (("2", 0.2), ("1", 0.02)):
+        mlflow.MlflowClient().set_registered_model_alias("spin-dspy", "live", version)
+        assert spin_dspy.load("models:/spin-dspy@live").stopper.rule.risk == risk
+    assert spin_dspy.load(old["registered"]).dump_state() == spin_dspy.load("old.json").dump_state()
+    with pytest.raises(spin_dspy.InputError, match="MLflow"):
+        spin_dspy.load("models:/spin-dspy@nothing")
+
+
+def test_evaluate_warns_of_scenarios_trained_on(cli, capsys):
+    assert main(["compile", str(SAMPLE), "--optimizer", "gate"]) == 0
+    printed = capsys.readouterr().out
+    assert "synthetic" in printed
+    assert "Waste removed (up)" in printed
+    _, evidence, notes = cli("evaluate", "spin.json", SAMPLE)
+    assert f"trained on {evidence['trained_scenarios']} of these" in notes
+    assert 0 < evidence["trained_scenarios"] < evidence["scenarios"]
+    assert evidence["measures"]["calls_per_plan"] == 0
+
+
+def test_a_dry_run_calls_nothing_and_writes_nothing(compile_on, server):
+    _, estimate, _ = compile_on(server, "--dry-run")
+    assert estimate["tokens_sent"] > estimate["calls"] > 0
+    assert not server.requests
+    assert [path.name for path in Path().iterdir() if path.name != "cache"] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["compare"], "there is no mlflow.db"),
+        (["evaluate", "absent.json", SAMPLE], "absent.json: No such file"),
+        (["compile", SAMPLE, "--out", "."], "no file can be written"),
+        (["compile", SAMPLE, "--lm", "gpt"], "unknown model 'gpt'"),
+        (["compile", SAMPLE, "--never-skip", "Nobody"], "the logs' agents are"),
+    ],
+)
+def test_mistakes_get_a_message(cli, arguments, cause):
+    status, _, notes = cli(*arguments)
+    assert status == 2
+    assert cause in notes
+
+
+def test_demo(cli, server):
+    status, summary, _ = cli("demo", "--lm", "test", "--api-base", server.url)
+    assert status == 0
+    assert summary["synthetic"]
+    assert all(spin_dspy.validate(call["text"]).ok for call in summary["calls"])
+    assert spin_dspy.load("spin-demo.json").origin.variant == summary["chosen"]

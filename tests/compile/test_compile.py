@@ -1,0 +1,183 @@
+import json
+import logging
+from dataclasses import replace
+
+import pytest
+
+import spin_dspy
+from spin_dspy.data.prefixes import to_dataset, to_examples
+from spin_dspy.data.splits import question_key, split
+from spin_dspy.errors import InputError
+from spin_dspy.lm.usage import metered
+from spin_dspy.optimizers.compile import compile_program, estimate
+from spin_dspy.optimizers.evaluation import cut_runs
+from spin_dspy.optimizers.options import Options
+from support.critics import answering, draft_of, guesses, knows_the_sample, sample_runs
+from support.models import scripted
+
+KNOWING = scripted(answering(knows_the_sample))
+
+
+@pytest.fixture(scope="module")
+def pure():
+    return compile_program(sample_runs(), Options(KNOWING, gate=False, max_calls=900))
+
+
+def test_the_best_variant_on_validation_is_kept(pure):
+    rows = {row["name"]: row for row in pure.table}
+    assert pure.chosen != "zero-shot"
+    assert (rows[pure.chosen]["waste_removed"], rows[pure.chosen]["premature"]) == (1, 0)
+    assert rows["zero-shot"]["premature"] > 0
+    wanted = {"whole plan", "stop after 3", "stop at the first repeat", "oracle"}
+    assert wanted | {f"{pure.chosen}, no simulator"} <= rows.keys()
+
+
+def test_the_estimate_bounds_the_calls(pure):
+    bound = estimate(sample_runs(), Options(KNOWING, gate=False, max_calls=900)).calls
+    assert 0.6 * bound < pure.usage.calls <= bound <= 900
+
+
+def test_nothing_of_a_test_scenario_reaches_any_program(pure):
+    test = split(sample_runs()).test
+    for trial in pure.trials:
+        saved = json.dumps(trial.program.dump_state())
+        for run in test:
+            assert json.dumps(run.query) not in saved
+            assert run.scenario not in saved
+            assert question_key(run.query) not in saved
+
+
+def test_every_variant_gives_the_same_prompt_after_loading(pure):
+    run = next(run for run in split(sample_runs()).test if len(run.steps) > 2)
+
+    def last_prompt(program):
+        with metered() as meter:
+            program(query=run.query, draft=draft_of(run))
+        return meter.last_exchange
+
+    for trial in pure.trials:
+        trial.program.save("spin.json")
+        assert last_prompt(spin_dspy.load("spin.json", KNOWING)) == last_prompt(trial.program)
+
+
+def test_the_table_agrees_with_really_calling_the_program(pure):
+    called = cut_runs(pure.program, pure.cuts.runs)
+    assert called.kept == pure.cuts.kept
+    assert called.usage.calls == pure.cuts.usage.calls
+
+
+def test_another_model_draws_one_warning(pure, caplog):
+    pure.program.save("spin.json")
+    spin = spin_dspy.load("spin.json", scripted(answering(guesses), "scripted/other"))
+    with caplog.at_level(logging.WARNING):
+        for run in sample_runs()[:2]:
+            spin(query=run.query, draft=draft_of(run))
+    assert caplog.text.count("does not hold for scripted/other") == 1
+
+
+def test_a_prefix_is_simulated_once_for_all_variants():
+    simulated = []
+
+    def script(inputs, names):
+        simulated.extend([inputs] * ("similar_steps" in inputs))
+        return answering(guesses)(inputs, names)
+
+    options = Options(scripted(script), optimizers=("zero-shot", "labeled"), max_calls=200)
+    compiled = compile_program(sample_runs(), options)
+    assert len(simulated) == len(compiled.trials[0].calls)
+    assert all(inputs["similar_steps"].count(" -> ") == 5 for inputs in simulated)
+
+
+def test_a_weak_critic_is_kept_out_of_the_cascade():
+    options = Options(scripted(answering(guesses)), optimizers=("labeled",))
+    compiled = compile_program(sample_runs(), options)
+    gate_only = compile_program(sample_runs(), replace(options, optimizers=("gate",)))
+    assert compiled.program.stopper.rule == gate_only.program.stopper.rule
+    assert compiled.evidence.measures["critic_share"] == 0
+    assert gate_only.usage.calls == 0
+
+
+def test_a_strong_critic_is_asked_only_where_the_gate_is_unsure(shared):
+    from spin_dspy.data.logs import read_logs
+    from spin_dspy.data.prefixes import prefix_row
+
+    runs = [run for run in read_logs([shared / "assetopsbench"]).runs if run.outcome]
+    rows = [prefix_row(run, k) for run in runs for k in range(1, len(run.steps))]
+    truth = {(row["query"], row["steps_so_far"]): row["can_answer_now"] for row in rows}
+    oracle = scripted(answering(lambda given: truth[given["query"], given["steps_so_far"]]))
+    compiled = compile_program(runs, Options(oracle, optimizers=("labeled",), max_calls=3000))
+    table = {row["name"]: row for row in compiled.table}
+    cascade = table["gate + labeled"]
+    assert cascade["waste_removed"] > table["gate alone"]["waste_removed"]
+    assert 0 < cascade["critic_share"] < 0.4
+    assert cut_runs(compiled.program, compiled.cuts.runs).kept == compiled.cuts.kept
+
+
+@pytest.mark.parametrize("optimizer", ["mipro", "gepa"])
+def test_instruction_optimizers_use_the_teacher_within_the_budget(optimizer):
+    """The student is right only once it is given the teacher's instructions."""
+    heard = []
+
+    def teach(inputs, names):
+        heard.append(inputs)
+        if "can_answer_now" in names:
+            return answering(knows_the_sample)(inputs, names)
+        return dict.fromkeys(names, "Mind the steps to come.")
+
+    class Student(type(KNOWING.engine)):
+        def complete(self, request):
+            taught = "Mind the steps" in request.system
+            self.script = answering(knows_the_sample if taught else guesses)
+            return super().complete(request)
+
+    options = Options(
+        KNOWING.copy(engine=Student(None)),
+        teacher=scripted(teach, "scripted/teacher"),
+        optimizers=(optimizer,),
+        gate=False,
+        simulator="nearest",
+        max_calls=900,
+    )
+    compiled = compile_program(sample_runs(), options)
+    assert "Mind the steps" in compiled.program.stopper.critic.state().instructions
+    assert compiled.usage.calls <= estimate(sample_runs(), options).calls
+    if optimizer == "gepa":
+        feedback = " ".join(inputs.get("attempts", "") for inputs in heard)
+        assert "Premature stop" in feedback or "Missed stop" in feedback
+
+
+@pytest.mark.parametrize("module", ["planner", "repair", "simulator"])
+def test_other_modules_compile_and_survive_saving(module):
+    options = Options(KNOWING, module=module, optimizers=("labeled", "bootstrap", "nearest"))
+    compiled = compile_program(sample_runs(), options)
+    assert compiled.usage.calls <= estimate(sample_runs(), options).calls <= options.budget
+    assert [row["name"] for row in compiled.table] == list(options.optimizers)
+    for trial in compiled.trials:
+        trial.program.save("spin.json")
+        state = spin_dspy.load("spin.json").dump_state()[module]
+        assert state == trial.variant.module.state().model_dump()
+        assert state["demos"] or state["pool"]
+
+
+@pytest.mark.parametrize(
+    ("runs", "options", "message"),
+    [
+        (lambda runs: runs[:60], {}, r"needs 49 calibration scenarios.*ask for a risk of 0\.\d+"),
+        (lambda runs: [replace(r, outcome=None) for r in runs], {}, "spin-dspy label"),
+        (list, {"max_calls": 20}, "raise --max-calls to about"),
+        (list, {"risk": 2.0}, "above 0 and below 1"),
+        (list, {"optimizers": ("gate",), "gate": False}, "neither --no-gate"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_call(runs, options, message):
+    with pytest.raises(InputError, match=message):
+        estimate(runs(sample_runs()), Options(KNOWING, **options))
+
+
+def test_one_example_for_each_prefix():
+    run = next(run for run in sample_runs() if (run.covered_at, len(run.steps)) == (2, 3))
+    dataset, examples = to_dataset([run]), to_examples([run])
+    assert list(dataset["can_answer_now"]) == [False, True, True]
+    assert [example.toDict() for example in examples] == dataset.to_list()
+    assert "can_answer_now" not in examples[0].inputs()
+    assert run.steps[2].task in examples[1].steps_to_come

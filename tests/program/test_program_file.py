@@ -1,0 +1,71 @@
+import json
+from pathlib import Path
+
+import pytest
+
+import spin_dspy
+from spin_dspy.data.logs import read_logs
+from spin_dspy.lm.identity import ModelIdentity
+from spin_dspy.lm.models import choose_model
+from spin_dspy.lm.usage import metered
+from spin_dspy.loading import SHIPPED
+from support.critics import draft_of, plan_text
+
+UNFAMILIAR = "Which sonnets of the collection rhyme with orange?"
+
+
+def test_the_shipped_program_cuts_real_plans_with_no_model(shared):
+    runs = read_logs([shared / "assetopsbench/plan/[BASE]Model_22"]).runs
+    padded = [run for run in runs if len(run.steps) > (run.covered_at or 99)]
+    spin = spin_dspy.load()
+    with metered() as meter:
+        results = [spin(query=run.query, draft=draft_of(run)) for run in padded]
+    assert meter.usage.calls == 0
+    assert any(result.skipped for result in results)
+
+
+def test_the_shipped_program_holds_no_text_from_the_logs():
+    state = json.loads(SHIPPED.read_text())
+    assert state["memory"] == []
+    assert state["planner"] is None
+    for module in ("repair", "simulator", "critic"):
+        assert state[module]["demos"] == state[module]["pool"] == []
+
+
+def test_an_unfamiliar_plan_is_not_cut_and_the_verdict_says_so():
+    draft = plan_text("Find the sonnets that rhyme with orange", "Summarise the sonnets")
+    result = spin_dspy.load()(query=UNFAMILIAR, draft=draft)
+    assert not result.skipped
+    assert [verdict.by for verdict in result.verdicts] == ["unfamiliar"]
+
+
+def test_saving_and_loading_change_nothing():
+    spin_dspy.load().with_settings(shadow_log="/somewhere/else.jsonl").save("copy.json")
+    assert json.loads(Path("copy.json").read_text()) == json.loads(SHIPPED.read_text())
+    fresh = spin_dspy.Spin()
+    fresh.load("copy.json")
+    assert fresh.dump_state() == fresh.deepcopy().dump_state() == json.loads(SHIPPED.read_text())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:500], "damaged"),
+        (lambda text: "[" * 100_000, "damaged"),
+        (lambda text: "{}", "not a program"),
+        (lambda text: text.replace('"version":1', '"version":2', 1), "upgrade spin-dspy"),
+        (lambda text: text.replace('"threshold":', '"other":', 1), "damaged at rule.threshold"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_name(damage, cause):
+    Path("bad.json").write_text(damage(SHIPPED.read_text()))
+    with pytest.raises(spin_dspy.InputError, match=f"bad.json: .*{cause}"):
+        spin_dspy.load("bad.json")
+
+
+def test_a_file_cannot_point_its_reader_at_another_host():
+    lm = choose_model("m", "https://user:password@models.invalid/v1?key=abc")
+    identity = ModelIdentity.of(lm)
+    assert identity.api_base == "https://models.invalid/v1"
+    with pytest.raises(spin_dspy.InputError, match="set SPIN_DSPY_API_BASE"):
+        identity.connect()
