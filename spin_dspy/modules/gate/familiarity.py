@@ -54,9 +54,8 @@ class Familiarity(Numbers):
 
 def subject(query: str, steps: Sequence[Step]) -> np.ndarray:
     """Return two unit vectors: the query's, and the mean direction of the tasks."""
-    vectors = embed([query, *(step.task for step in steps)])
-    plan = vectors[1:].sum(axis=0)
-    return np.array([vectors[0], plan / np.linalg.norm(plan)])
+    plan = embed([step.task for step in steps]).sum(axis=0)
+    return np.array([embed([query])[0], plan / np.linalg.norm(plan)])
 
 
 def checksum(agent: str) -> int:

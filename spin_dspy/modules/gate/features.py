@@ -27,16 +27,15 @@ def describe(query: str, steps: Sequence[Step]) -> Features:
     """Compute the features of a plan that has at least one step."""
     tasks = [step.task for step in steps]
     results = [step.expected_output or step.task for step in steps]
-    # One call for all the words, and one for all the sentences, is far quicker than many.
+    # A batch is padded to its longest text, so each kind of text goes in one call of its own.
     embed([word for text in (query, *tasks, *results) for word in content_words(text)])
-    vectors = embed([query, *tasks, *results])
-    query_vector, task_vectors, result_vectors = np.split(vectors, [1, 1 + len(steps)])
+    query_vector, task_vectors = embed([query])[0], embed(tasks)
 
     asked = Words(query)
     task_words = [Words(task) for task in tasks]
     mentions = np.array([asked.found_in(words) for words in task_words])
     columns = [
-        _word_coverage(mentions, importance=asked.vectors @ query_vector[0]),
+        _word_coverage(mentions, importance=asked.vectors @ query_vector),
         _clause_coverage(task_vectors @ embed(clauses(query)).T),
         _own_words(asked, task_words),
         _promised_results(asked, [Words(result) for result in results]),
@@ -44,7 +43,7 @@ def describe(query: str, steps: Sequence[Step]) -> Features:
         _structure(steps),
         task_vectors,
         embed([opening(task) for task in tasks]),
-        result_vectors,
+        embed(results),
     ]
     must_keep = _must_keep(asked, task_words, task_vectors)
     return Features(np.hstack(columns, dtype=np.float32), must_keep)
