@@ -18,6 +18,7 @@ from spin_dspy.modules.bench_judge import JUDGED, BenchJudge
 from spin_dspy.modules.tool import schema_problems
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.problems import InvalidPlan
+from spin_dspy.plan.steps import NO_TOOL
 from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def run_task(
     if meter.outage:
         raise meter.outage
     started_steps = [record.as_logged() for record in records if record.state in ("done", "failed")]
-    calls = [record for record in started_steps if (record.tool or "").lower() != "none"]
+    calls = [record for record in started_steps if record.tool != NO_TOOL]
     measures: Measures = {
         "valid_plan": float(bool(records)),
         **count_calls(calls, {agent.name: agent for agent in agents}),

@@ -35,7 +35,8 @@ def execute(
     by_name = callable_agents(agents)
     if isinstance(plan, str):
         plan = mend(plan, by_name.values())
-    steps: list[Step] = list(getattr(plan, "steps", plan))
+    held: Any = getattr(plan, "steps", plan)  # a Plan, a result of Spin, or the steps themselves
+    steps: list[Step] = list(held)
     check_runnable(steps, by_name)
     steps = [LiveRecord.of(step).step for step in steps]  # a record's old output is left behind
     header = Header(query=query, plan=Plan(steps=steps), kept=[step.number for step in steps])
@@ -58,6 +59,8 @@ def callable_agents(agents: Iterable[Any]) -> dict[str, Agent]:
     for agent in as_agents([_adapted(agent) for agent in agents]):
         if by_name.setdefault(agent.name, agent) is not agent:
             raise InputError(f"two agents are named {agent.name!r}; give each its own name")
+    if not any(callable(agent.call) for agent in by_name.values()):
+        raise InputError("no agent can be called: pass Agent(name, description, call)")
     return by_name
 
 

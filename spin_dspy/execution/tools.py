@@ -8,7 +8,7 @@ from spin_dspy.errors import SpinError
 from spin_dspy.execution.records import as_text, clip
 from spin_dspy.modules.tool import Tool
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.steps import Step
+from spin_dspy.plan.steps import NO_TOOL, Step
 
 MAX_DESCRIPTION = 600
 # How planners stand in for an earlier step's output: {step_1}, #S1 or <asset id>.
@@ -23,7 +23,7 @@ class ToolCaller:
 
     def choose(self, query: str, step: Step, inputs: Mapping[int, Any]) -> Step:
         """Take the plan's own tool and arguments where they are complete; else ask the model."""
-        if (step.tool or "").lower() == "none":
+        if step.tool == NO_TOOL:
             return step
         named = self.tools.get(step.tool or "")
         args = step.args or {}
@@ -46,7 +46,7 @@ class ToolCaller:
     def __call__(self, step: Step, inputs: Mapping[int, Any]) -> Any:
         if step.tool is None:
             step = self.choose("", step, inputs)
-        if (step.tool or "").lower() == "none":
+        if step.tool == NO_TOOL:
             # A step with no tool adds nothing, so it hands on what it was given.
             return "\n".join(map(as_text, inputs.values()))
         if step.tool not in self.tools:

@@ -69,6 +69,12 @@ def test_dspy_modules_get_the_task_and_earlier_outputs():
     assert [step.output for step in run.steps] == ["re task 1", "TASK 2|STEP 1: RE TASK 1"]
 
 
+def test_a_modules_reasoning_is_not_part_of_its_output():
+    agent = Agent("think", "", dspy.ChainOfThought("question -> answer"))
+    with dspy.context(lm=scripted(lambda inputs, names: {name: f"my {name}" for name in names})):
+        assert execute(steps_of("think"), [agent]).steps[0].output == "my answer"
+
+
 def on_the_plant(query, *tasks):
     steps = [
         Step(number=n, task=task, agent=agent, depends_on=[n - 1] * (n > 1))
