@@ -48,6 +48,11 @@ def test_no_item_of_a_list_is_skipped_as_a_repeat(gate, items):
     assert first == 0 < second
 
 
+def test_a_last_request_that_no_step_seems_to_mention_keeps_the_whole_plan(gate):
+    run = plant_run("feed pump", "speed", 2)
+    assert gate.scores(f"{run.query} Send a technician.", run.steps) == [0, 0]
+
+
 def test_a_very_long_plan_is_left_whole(gate):
     steps = [record(number, f"Fetch reading {number}") for number in range(1, 1001)]
     assert gate.scores("Fetch the readings", steps) == [0.0] * 999

@@ -16,6 +16,7 @@ from spin_dspy.plan.steps import Step
 MEASUREMENTS = 41  # the leading columns; the rest are three embeddings
 WIDTH = MEASUREMENTS + 3 * DIMENSIONS
 NEAR_COPY = 0.8  # the cosine above which a task begins to look like a repeat
+UNTOUCHED = 0.1  # a clause with a smaller share of its words in the plan has not been taken up
 
 
 class Features(NamedTuple):
@@ -45,11 +46,11 @@ def describe(query: str, steps: Sequence[Step]) -> Features:
         embed([opening(task) for task in tasks]),
         embed(results),
     ]
-    must_keep = _must_keep(asked, task_words, task_vectors)
+    must_keep = max(_last_item(asked, task_words, task_vectors), _last_request(query, task_words))
     return Features(np.hstack(columns, dtype=np.float32), must_keep)
 
 
-def _must_keep(asked: Words, task_words: Sequence[Words], task_vectors: np.ndarray) -> int:
+def _last_item(asked: Words, task_words: Sequence[Words], task_vectors: np.ndarray) -> int:
     """Count up to the last step that is the first to take up one of the query's items.
 
     An item is an identifier, or a word that takes another's place in a near copy of an earlier
@@ -62,6 +63,19 @@ def _must_keep(asked: Words, task_words: Sequence[Words], task_vectors: np.ndarr
     replaces = (copies & (~named @ named.T)).any(axis=1)
     items = (first & (asked.is_identifier | replaces[:, None])).any(axis=1)
     return int(max(np.flatnonzero(items), default=0)) + 1
+
+
+def _last_request(query: str, task_words: Sequence[Words]) -> int:
+    """Count up to the first step that shares a word with the query's last clause, or count all.
+
+    Embeddings do not link "have someone fix it" to a work order, so any step may be the one meant.
+    """
+    *earlier, last = clauses(query)
+    if not earlier:
+        return 1
+    request = Words(last)
+    touched = _best_so_far(np.array([request.found_in(words) for words in task_words]))
+    return min(int((touched.mean(axis=1) < UNTOUCHED).sum()) + 1, len(task_words))
 
 
 def _word_coverage(mentions: np.ndarray, importance: np.ndarray) -> np.ndarray:
