@@ -67,7 +67,7 @@ def shuffled_by_scenario(runs: Iterable[Run]) -> list[Run]:
 
 def affordable(runs: Sequence[Run], cost: Callable[[Run], int], limit: int) -> list[Run]:
     """Whole runs, spread over scenarios, up to the first that the limit cannot pay for."""
-    chosen = []
+    chosen: list[Run] = []
     for run in shuffled_by_scenario(runs):
         if cost(run) > limit:
             if chosen:

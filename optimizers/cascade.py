@@ -96,7 +96,11 @@ def _at_best_threshold(
 
 def _assured_gain(runs: Sequence[Run], new: Sequence[int], old: Sequence[int]) -> float:
     """The gain in `cut_score`, less a margin for its spread over scenarios."""
-    covered = [(r, r.covered_at, *s) for r, *s in zip(runs, new, old, strict=True) if r.covered_at]
+    covered = [
+        (run, run.covered_at, s_new, s_old)
+        for run, s_new, s_old in zip(runs, new, old, strict=True)
+        if run.covered_at
+    ]
     waste = sum(len(run.steps) - c for run, c, _, _ in covered) or 1
     gains: dict[str, float] = defaultdict(float)
     for run, c, s_new, s_old in covered:

@@ -70,7 +70,7 @@ def estimate(runs: Sequence[Run], options: Options) -> Estimate:
         reply = EMBEDDED_VERDICT if small else VERDICT
     else:
         _, validation, test = writer_examples(splits, options)
-        texts = [str(example.without("agents").toDict()) for example in validation + test]
+        texts = [str({**example.toDict(), "agents": ""}) for example in validation + test]
         others, reply = 0, WRITTEN_TEXT
     calls = others + sum(len(texts) + allowance(name, options) for name in options.variants)
     demos = fmean(DEMOS * (name != ZERO_SHOT) for name in options.variants)

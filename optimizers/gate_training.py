@@ -9,7 +9,7 @@ from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
 from spin_dspy.errors import InputError
 from spin_dspy.modules.gate.familiarity import subject
-from spin_dspy.modules.gate.features import describe
+from spin_dspy.modules.gate.features import describe, embed_ahead
 from spin_dspy.modules.gate.gate import MAX_STEPS, Gate
 from spin_dspy.modules.gate.outputs import OutputGate
 from spin_dspy.optimizers.calibration import calibrate, scenarios_needed
@@ -40,6 +40,7 @@ class GateTrainer:
         self.runs = sample(runs)
         _require_both_classes(self.runs)
         self._examples = examples_from(self.runs)
+        embed_ahead((example.query, example.steps) for example in self._examples)
         self._features = [describe(e.query, e.steps).rows for e in self._examples]
         self._subjects = np.array([subject(run.query, run.steps[:MAX_STEPS]) for run in self.runs])
 

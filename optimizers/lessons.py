@@ -95,7 +95,8 @@ def repair_examples(runs: Sequence[Run], agents: list[Agent]) -> list[dspy.Examp
     examples = []
     for index, run in enumerate(_plannable(runs, agents)):
         *earlier, last = tight_steps(run)
-        fault = [{"agent": "Plant Specialist"}, {"depends_on": [last.number + 2]}, {}][index % 3]
+        faults: list[Demo] = [{"agent": "Plant Specialist"}, {"depends_on": [last.number + 2]}, {}]
+        fault = faults[index % len(faults)]
         draft = render(Plan(steps=[*earlier, last.model_copy(update=fault)]))
         if not fault:
             draft = draft[: draft.rindex("#Agent")]  # cut off in mid-step

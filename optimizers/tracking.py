@@ -84,10 +84,10 @@ class Tracker:
             mlflow.MlflowClient().link_prompt_version_to_run(run.info.run_id, version)
             if self.traces:
                 for call in trial.calls[:TRACES_PER_VARIANT]:
-                    self._log_trace(call)
+                    self._log_trace(call, run.info.run_id)
                 mlflow.flush_trace_async_logging()
 
-    def _log_trace(self, call: Call) -> None:
+    def _log_trace(self, call: Call, run_id: str) -> None:
         """Autologging would also record a provider's errors, which can quote the key."""
         import mlflow
 
@@ -97,10 +97,10 @@ class Tracker:
             self.params["module"],
             "CHAT_MODEL",
             inputs={"messages": call.prompt},
-            attributes={"mlflow.chat.tokenUsage": usage},
-            metadata={"mlflow.sourceRun": mlflow.active_run().info.run_id},
+            metadata={"mlflow.sourceRun": run_id},
             start_time_ns=int(call.started * 1e9),
         )
+        span.set_attribute("mlflow.chat.tokenUsage", usage)
         failed = call.prediction is None
         span.end(
             {"reply": call.reply, **({} if call.prediction is None else call.prediction.toDict())},

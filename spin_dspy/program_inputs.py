@@ -18,10 +18,10 @@ Outputs = Mapping[Any, Any] | Sequence[Any]
 def as_steps(plan: PlanLike) -> list[Step]:
     if isinstance(plan, Result):
         plan = plan.plan
-    steps = read_steps(plan) if isinstance(plan, str) else list(getattr(plan, "steps", plan))
-    if not steps or not all(isinstance(step, Step) for step in steps):
+    steps = read_steps(plan) if isinstance(plan, str) else getattr(plan, "steps", plan)
+    if not (steps and isinstance(steps, Sequence) and all(isinstance(s, Step) for s in steps)):
         raise InputError("the plan must be a result, a Plan, a list of steps or a plan's text")
-    return steps
+    return list(steps)
 
 
 def as_records(steps: Sequence[Step], outputs: Outputs) -> list[StepRecord]:

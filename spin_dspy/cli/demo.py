@@ -39,9 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
     padded = [
         r for r in shuffled_by_scenario(split(runs).test) if len(r.steps) > (r.covered_at or 99)
     ]
-    drafts = [(r.query, render(Plan(steps=[*r.steps], dialect="spin"))) for r in padded[:3]]
-    calls = [(query, draft, spin(query=query, draft=draft)) for query, draft in drafts]
-    calls.append((NEW_QUERY, None, spin(query=NEW_QUERY)))
+    drafts: dict[str, str | None] = {r.query: render(Plan(steps=[*r.steps])) for r in padded[:3]}
+    drafts[NEW_QUERY] = None
+    calls = [(query, draft, spin(query=query, draft=draft)) for query, draft in drafts.items()]
     if arguments.json:
         results = [{"query": query, "text": result.text} for query, _, result in calls]
         print_json({**summary, "calls": results})

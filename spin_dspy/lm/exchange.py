@@ -37,9 +37,11 @@ def as_outage(error: Exception, lm: Any) -> ModelError:
             f"{lm.model}: this provider needs the `litellm` extra of spin-dspy. "
             f"For an OpenAI-compatible server, name the model hosted_vllm/{lm.model}"
         )
-    what = "no reply in time" if isinstance(error, LMTimeoutError) else "the call failed"
+    # DSPy reports its own read timeout as a transport error.
+    if isinstance(error, LMTimeoutError) or "read timeout" in str(error):
+        return ModelError(f"{lm.model}: no reply in time; if it is only slow, raise --timeout")
     detail = str(error).removeprefix(f"[{lm.model}] ").strip().split("\n")[0][:500]
-    return ModelError(f"{lm.model}: {what}: {without_secrets(detail, lm)}")
+    return ModelError(f"{lm.model}: the call failed: {without_secrets(detail, lm)}")
 
 
 def _stored(response: Response) -> dict[str, Any]:
@@ -90,12 +92,12 @@ class Exchange:
             "config": repr(asdict(request.config)),
             "rollout": repr(options.get("rollout_id", self._lm.kwargs.get("rollout_id"))),
         }
-        record = dspy.cache.get(key) if self._lm.cache else None
-        cached = record is not None
-        response = _restored(record, request.model) if cached else self._send(request, options)
+        cached = dspy.cache.get(key) if self._lm.cache else None
+        response = _restored(cached, request.model) if cached else self._send(request, options)
         record = _stored(response)
+        sent, received = record["tokens"]
         for meter in meters:
-            meter.add(Usage(0, *record["tokens"], cached))
+            meter.add(Usage(0, sent, received, bool(cached)))
             meter.last_exchange = (prompt, record["text"])
         if response.finish_reason == "length":
             raise BadReply(f"{request.model}: the reply was cut off at the token limit")

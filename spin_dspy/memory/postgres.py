@@ -20,7 +20,7 @@ try:
     from psycopg_pool import ConnectionPool
 except ImportError as error:
     raise InputError(
-        "a Postgres memory needs the postgres extra: pip install 'spin-dspy[postgres]'"
+        "a Postgres memory needs the postgres extra: pip install '.[postgres]' in the checkout"
     ) from error
 
 from spin_dspy.memory import postgres_schema as schema

@@ -44,7 +44,7 @@ class Drafter(dspy.Module):
     ) -> tuple[Plan, int]:
         text = self.repair(query, agents, render(plan), feedback).plan
         revised, left = self._settle(query, agents, text, repairs - 1)
-        return revised.model_copy(update={"dialect": plan.dialect}), left
+        return plan.model_copy(update={"steps": revised.steps, "changes": revised.changes}), left
 
     def _settle(
         self, query: str, agents: Sequence[Agent], text: str, repairs: int

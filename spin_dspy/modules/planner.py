@@ -9,7 +9,7 @@ from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
 from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.modules.prompted import Demo, Prompted
 from spin_dspy.plan.agents import Agent
-from spin_dspy.signatures.planning import RepairPlan, WritePlan
+from spin_dspy.signatures.planning import PLAN_FORMAT, RepairPlan, WritePlan
 
 EMBEDDED_STEPS = 6
 DRAFT_CHARACTERS = 12_000
@@ -45,19 +45,18 @@ class PlanWriter(Prompted):
         demos = self.demos_for(
             inputs, scenario, lambda demo: set(_DEMO_AGENT.findall(demo["plan"])) <= names
         )
-        signature = self.predict.signature
-        if not is_embedded(dspy.settings.lm):
-            demos = [{**demo, "agents": describe(agents)} for demo in demos]
-            return self.predict(demos=demos, agents=describe(agents), **inputs)
-        # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
-        signature = signature.with_instructions(
-            f"{signature.instructions}\n{describe(agents)}\n"
-            f"{signature.output_fields['plan'].json_schema_extra['desc']}"
-        ).with_updated_fields(
-            "plan", text_pattern=plan_pattern(agents) if self.constrained else "(?s:.{1,1200})"
-        )
-        demos = [{**demo, "agents": ""} for demo in demos]
-        return self.predict(signature=signature, demos=demos, agents="", **inputs)
+        signature, listed = self.predict.signature, describe(agents)
+        if is_embedded(dspy.settings.lm):
+            # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
+            pattern = plan_pattern(agents) if self.constrained else "(?s:.{1,1200})"
+            signature = signature.with_instructions(
+                f"{signature.instructions}\n{listed}\n{PLAN_FORMAT}"
+            ).with_updated_fields("plan", text_pattern=pattern)
+            listed = ""
+        demos = [{**demo, "agents": listed} for demo in demos]
+        reply = self.predict(signature=signature, demos=demos, agents=listed, **inputs)
+        # The adapter lets no cut-off reply through, and a closing line break tells `mend` so.
+        return dspy.Prediction(plan=reply.plan + "\n")
 
 
 class Planner(PlanWriter):

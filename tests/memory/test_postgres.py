@@ -143,4 +143,4 @@ def test_the_missing_extra_is_named(closed_port):
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InputError" in result.stderr
-    assert "spin-dspy[postgres]" in result.stderr
+    assert ".[postgres]" in result.stderr

@@ -4,7 +4,7 @@ No feature knows a particular word, asset or agent. Changing one changes the mea
 weights, so `Gate.version` must change with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +24,24 @@ class Features(NamedTuple):
     must_keep: int  # so many steps are kept, whatever the scores
 
 
+def embed_ahead(plans: Iterable[tuple[str, Sequence[Step]]]) -> None:
+    """Fill the cache of embeddings in full batches, which is far quicker than text by text."""
+    words, openings, sentences = set(), set(), set()
+    for query, steps in plans:
+        texts = {query, *(text for step in steps for text in (step.task, step.expected_output))}
+        words |= {word for text in texts for word in content_words(text)}
+        openings |= {opening(step.task) for step in steps}
+        sentences |= {*texts, *clauses(query)}
+    # A batch is padded to its longest text, so each kind of text goes in one call of its own.
+    for kind in (words, openings, sentences):
+        embed(list(kind))
+
+
 def describe(query: str, steps: Sequence[Step]) -> Features:
     """Compute the features of a plan that has at least one step."""
     tasks = [step.task for step in steps]
     results = [step.expected_output or step.task for step in steps]
-    # A batch is padded to its longest text, so each kind of text goes in one call of its own.
-    embed([word for text in (query, *tasks, *results) for word in content_words(text)])
+    embed_ahead([(query, steps)])
     query_vector, task_vectors = embed([query])[0], embed(tasks)
 
     asked = Words(query)
@@ -57,7 +69,7 @@ def _last_item(asked: Words, task_words: Sequence[Words], task_vectors: np.ndarr
     task, as in "the east fan" and "the west fan". Logs seldom hold such lists, and to the learned
     weights they look like repeats.
     """
-    named = np.array([np.isin(asked.spellings, words.spellings) for words in task_words])
+    named = np.array([[w in words.spellings for w in asked.spellings] for words in task_words])
     first = _added(named.astype(int)).astype(bool)
     copies = np.tril(task_vectors @ task_vectors.T >= NEAR_COPY, -1)
     replaces = (copies & (~named @ named.T)).any(axis=1)
