@@ -15,12 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("tasks", type=Path, metavar="TASKS", help="an MCP-Bench task file")
     add("--mcp", type=Path, required=True, metavar="FILE", help="an mcpServers file")
-    add(
-        "--program",
-        type=Path,
-        metavar="FILE",
-        help="a compiled program (default: the paper's loop)",
-    )
+    add("--program", metavar="FILE", help="a compiled program (default: the paper's loop)")
     add(
         "--arm",
         action="append",

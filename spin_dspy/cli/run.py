@@ -29,9 +29,7 @@ LINE_LENGTH = 200
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("query", nargs="?", default="", metavar="QUERY")
-    add(
-        "--program", type=Path, metavar="FILE", help="a compiled program (default: the shipped one)"
-    )
+    add("--program", metavar="FILE", help="a compiled program (default: the shipped one)")
     add("--mcp", type=Path, metavar="FILE", help="an mcpServers file (default: the example plant)")
     add("--draft", type=Path, metavar="FILE", help="another planner's plan for the query")
     add("--dry-run", action="store_true", help="show the plan and its cut, and call no tool")

@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol, runtime_checkable
 
@@ -88,6 +88,8 @@ class Attempt:
         def work() -> None:
             try:
                 output = self._call(call, query, inputs)
+                if isinstance(output, Iterator):  # its first reader would leave it empty
+                    output = list(output)
                 self.result = self.ending(output, hidden_error(as_text(output)))
             except BaseException as error:  # an agent's sys.exit() must fail its step too
                 self.result = self.ending(None, describe(error))

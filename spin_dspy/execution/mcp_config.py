@@ -30,11 +30,13 @@ class Server(BaseModel):
     headers: dict[str, str] = {}
     type: str = ""
     description: str = ""
+    _from_environment: list[str] = []
 
     def redact(self, text: str) -> str:
         """Servers quote a rejected key in their errors, and errors go into the journal."""
         tokens = [value.rpartition(" ")[2] for value in self.headers.values()]
-        for secret in (self.url, *self.env.values(), *self.headers.values(), *tokens):
+        written = (self.url, *self.env.values(), *self.headers.values())
+        for secret in (*written, *tokens, *self._from_environment):
             if len(secret) >= SHORTEST_SECRET:
                 text = text.replace(secret, "[hidden]")
         return text
@@ -74,8 +76,9 @@ def _server(place: str, entry: Any) -> Server:
     if not isinstance(entry, Mapping):
         raise InputError(f'{place} must be an object with "command" or "url"')
     known = {k: v for k, v in entry.items() if k in Server.model_fields and v is not None}
+    filled: list[str] = []
     try:
-        server = Server(**{key: _expanded(place, value) for key, value in known.items()})
+        server = Server(**{key: _expanded(place, value, filled) for key, value in known.items()})
     except ValidationError as error:
         # Pydantic's own message would quote the value, which may be a key.
         first = error.errors()[0]
@@ -86,16 +89,18 @@ def _server(place: str, entry: Any) -> Server:
         raise InputError(f"{place}: SSE is not supported; use stdio or streamable HTTP")
     if server.url and not server.url.lower().startswith(("http://", "https://")):
         raise InputError(f"{place}: the url must start with http:// or https://")
+    server._from_environment = filled
     return server
 
 
-def _expanded(place: str, value: Any) -> Any:
-    """Fill in `${NAME}` and `${NAME:-default}` from the environment."""
+def _expanded(place: str, value: Any, filled: list[str]) -> Any:
+    """Fill in `${NAME}` and `${NAME:-default}` from the environment, and add each to `filled`."""
 
     def lookup(match: re.Match[str]) -> str:
         found = os.environ.get(match[1], match[2])
         if found is None:
             raise InputError(f"{place}: the environment variable {match[1]} is not set")
+        filled.append(found)
         return found
 
     def expand(item: Any) -> Any:

@@ -178,3 +178,12 @@ def test_no_side_effect_starts_beyond_a_stop(steps, concurrency, enough):
             assert record.state in ("done", "failed", "skipped")
         elif record.agent == "acts":
             assert record.state == "planned"
+
+
+def test_a_generators_items_reach_every_dependant():
+    agents = [
+        Agent("count", "", lambda step, inputs: (n for n in range(4))),
+        Agent("sum", "", lambda step, inputs: sum(inputs[1])),
+    ]
+    run = execute(steps_of("count", ("sum", 1), ("sum", 1)), agents)
+    assert [step.output for step in run.steps] == [[0, 1, 2, 3], 6, 6]

@@ -134,3 +134,11 @@ def test_a_bad_file_is_refused_with_its_cause(text, cause):
     Path("mcp.json").write_text(text)
     with pytest.raises(InputError, match=f"mcp.json.*{cause}"):
         read_servers("mcp.json")
+
+
+def test_a_key_passed_as_an_argument_is_hidden_when_the_server_quotes_it(monkeypatch):
+    monkeypatch.setenv("TANK_KEY", KEY)
+    refuse = "import sys; sys.exit(f'refused {sys.argv[1]}')"
+    config = faulty_config(args=["-c", refuse, "--key=${TANK_KEY}"])
+    with pytest.raises(InputError, match=r"refused --key=\[hidden\]"), mcp_agents(config):
+        pass
