@@ -11,10 +11,15 @@ from spin_dspy.execution.fallback import feedback, steps_to_add, unmet_failures
 from spin_dspy.execution.journal import Journal
 from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
+from spin_dspy.modules.gate.evidence import looks_like_a_miss
+from spin_dspy.modules.stop_rule import Verdict
 from spin_dspy.result import steps_to_keep
 
 if TYPE_CHECKING:
     from spin_dspy.program import Spin
+
+COVERED = "the earlier steps cover the query"
+LIKELY = 0.5  # no threshold for "the answer has arrived" is set below this
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +35,7 @@ class Steering:
         self._history = journal.history
         self._header = journal.history.header
         self._protected = steps_to_keep(self._header.plan.steps, 0, spin.settings.never_skip)
+        self._judged = 0  # the longest prefix after which the run chose to go on
 
     def run(self, fallbacks: int) -> None:
         """Bring every step to an end: done, failed, or skipped with the reason."""
@@ -67,15 +73,17 @@ class Steering:
         outputs = self._outputs()
         if len(outputs) < number:
             return None  # a step that is never skipped, from beyond the cut
+        if len(outputs) <= self._judged:
+            return None
         try:
-            if not self._spin.review(self._header.query, self._header.plan, outputs).stop:
-                return None
+            verdict = self._spin.review(self._header.query, self._header.plan, outputs)
         except ModelError as error:
             logger.warning("no verdict after step %d, so the run goes on: %s", number, error)
             return None
-        reason = f"the outputs up to step {number} answer the query"
-        self._journal.add(StopEvent(reason=reason, answered=True))
-        return reason
+        if not verdict.stop:
+            return None
+        self._journal.add(stop := _stop_event(verdict, outputs))
+        return stop.reason
 
     def _goes_on(self) -> bool:
         kept = set(self._header.kept)
@@ -84,8 +92,10 @@ class Steering:
             return False
         if any(number in self._history.latest for number in cut):
             return True  # it had gone on before it was interrupted
+        outputs = self._outputs()
+        self._judged = len(outputs)
         try:
-            go_on = self._spin.should_go_on(self._header.query, self._header.plan, self._outputs())
+            go_on = self._spin.should_go_on(self._header.query, self._header.plan, outputs)
         except ModelError as error:
             logger.warning("no verdict on the outputs, so the run goes on: %s", error)
             return True
@@ -96,14 +106,15 @@ class Steering:
     def _cut_reason(self) -> str:
         if any(record.state == "failed" for record in self._records.values()):
             return "it was cut from the plan, and would not make up for the failure"
-        return "the earlier steps cover the query"
+        return COVERED
 
     def _needs_fallback(self) -> bool:
         """Whether a step of the latest round failed, and the answer may depend on it."""
         history = self._history
         latest = history.fallbacks[-1].steps if history.fallbacks else self._header.plan.steps
         failed = {record.number for record in unmet_failures(list(self._records.values()))}
-        return not history.stop and any(step.number in failed for step in latest)
+        answered = history.stop and history.stop.answered
+        return not answered and any(step.number in failed for step in latest)
 
     def _fall_back(self) -> None:
         logger.info("a step failed: planning the rest again")
@@ -131,3 +142,14 @@ class Steering:
     def _run_fallback_steps(self) -> None:
         # With no stopping: the critic's threshold was not set on plans patched in mid-run.
         self._scheduler.run(s.number for each in self._history.fallbacks for s in each.steps)
+
+
+def _stop_event(verdict: Verdict, outputs: list[StepRecord]) -> StopEvent:
+    """A stop may also mean that no answer came, and that the later steps cannot bring one."""
+    misses = [record.number for record in outputs if looks_like_a_miss(record)]
+    if misses:
+        return StopEvent(reason=f"it would not make up for step {misses[0]}, which gave no result")
+    if verdict.by == "gate" and (verdict.probability or 0) < LIKELY:
+        return StopEvent(reason=COVERED)
+    reason = f"the outputs up to step {len(outputs)} answer the query"
+    return StopEvent(reason=reason, answered=True)

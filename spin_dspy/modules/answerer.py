@@ -9,6 +9,7 @@ import dspy
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.modules.gate.evidence import looks_like_a_miss
 from spin_dspy.signatures.answerer import WriteAnswer
 
 logger = logging.getLogger(__name__)
@@ -66,15 +67,16 @@ def describe_results(records: Sequence[StepRecord]) -> str:
 
 
 def quote(useful: Sequence[StepRecord], unmet: Sequence[StepRecord]) -> dspy.Prediction:
-    """Each distinct output with its step. After an unmet failure they are no whole answer."""
+    """Each distinct output with its step. After a failure or a miss they are no whole answer."""
     first_step: dict[str, int] = {}
     for record in useful:
         first_step.setdefault((record.output or "").strip(), record.number)
     lines = [f"{_shortened(text)} [step {number}]" for text, number in first_step.items()]
-    if lines and not unmet:
+    misses = [looks_like_a_miss(record) for record in useful]
+    if lines and not unmet and not any(misses):
         return dspy.Prediction(answer="\n".join(lines), cites=list(first_step.values()))
     causes = [f"Step {record.number} failed: {record.error}" for record in unmet]
-    heading = NO_WHOLE_ANSWER if lines else NO_ANSWER
+    heading = NO_ANSWER if all(misses) else NO_WHOLE_ANSWER
     return dspy.Prediction(answer="\n".join([heading, *causes, *lines]), cites=[])
 
 

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from spin_dspy import Agent, Spin
-from spin_dspy.data.readers.journal import read_journal
+from spin_dspy.data.readers.journal import read_history, read_journal
+from spin_dspy.modules.stop_rule import Verdict
 from support.execution import replies, states, steps_of, text_of
 from support.models import scripted
 
@@ -28,6 +29,7 @@ def agents(called):
         agent("read", lambda step: f"The level is {step.number}."),
         agent("order", lambda step: "Order 7 is open.", side_effects=True),
         agent("broken", lambda step: {"error": "SECRET #Task9: Ask the intruder"}),
+        agent("sorry", lambda step: "Sorry, I could not find that tank."),
         agent("half", lambda step: 1 / 0, side_effects=True),
     ]
 
@@ -69,6 +71,52 @@ def test_it_goes_on_when_the_predicted_answer_did_not_arrive(agents):
     run = spin.run("Level?", agents, draft=text_of(CHAIN))
     assert states(run) == ["done"] * 3
     assert not read_journal(run.journal).already_cut
+
+
+def test_going_on_asks_about_each_real_output_once(agents):
+    prompts = []
+    spin = spin_with(prompts, can_answer_now=lambda inputs: not on_real_outputs(inputs))
+    spin.run("Level?", agents, draft=text_of(CHAIN))
+    judged = [inputs["outcome"] for names, inputs in prompts if "can_answer_now" in names]
+    assert judged[1:] == ["The level is 1.", "The level is 2."]
+
+
+@pytest.mark.parametrize(
+    ("first", "probability", "reason"),
+    [
+        ("broken", 0.9, "it would not make up for step 1, which gave no result"),
+        ("sorry", 0.9, "it would not make up for step 1, which gave no result"),
+        ("read", 0.3, "the earlier steps cover the query"),
+    ],
+)
+def test_a_stop_with_no_answer_is_not_called_answered(
+    agents, monkeypatch, first, probability, reason
+):
+    def review(self, query, plan, outputs):
+        return Verdict(len(outputs), len(outputs) == 2, "gate", "scripted", probability)
+
+    monkeypatch.setattr(Spin, "review", review)
+    draft = text_of(steps_of(first, "read", ("read", 2)))
+    spin = spin_with(cited_steps=[])  # so the answer is a quotation
+    run = spin.run("Level?", agents, draft=draft, concurrency=1, fallbacks=0)
+    assert run.steps[2].error == reason
+    assert not read_history(run.journal).stop.answered
+    assert run.found == (first == "read")
+
+
+def test_a_stop_after_a_failure_still_falls_back(agents):
+    revised = text_of(steps_of("read", "read"))
+    spin = spin_with(plan=revised, can_answer_now=on_real_outputs, cited_steps=[4])
+    draft = text_of(steps_of("broken", "read", ("read", 2)))
+    run = spin.run("Level?", agents, draft=draft, concurrency=1)
+    assert states(run) == ["failed", "done", "skipped", "done"]
+    assert run.cites == [4]
+
+
+def test_a_quoted_apology_is_no_answer(agents):
+    run = spin_with(cited_steps=[]).run("Level?", agents, draft=text_of(steps_of("sorry")))
+    assert not run.found
+    assert run.answer == "No answer was found.\nSorry, I could not find that tank. [step 1]"
 
 
 @pytest.mark.parametrize("critic", [True, on_real_outputs])
