@@ -14,9 +14,12 @@ _NOTHING = re.compile(
     r"\W*(?:(?:none|null|nil|n/?a|no|nothing|no dependenc(?:y|ies))\W*)?", re.IGNORECASE
 )
 _BARE_NUMBERS = re.compile(r"(?:[\s,;&#<>\[\]*`.]|and|S|[0-9])+", re.IGNORECASE)
+_DIGITS = re.compile(r"(?<![0-9.])[0-9]{1,99}")
+_AND_OTHERS = re.compile(r"\band (?:the |all )?(?:previous|prior|earlier|above)", re.IGNORECASE)
 _OPEN_TO_READING = re.compile(
-    r"\b(?:or|not|except|unless|maybe|to|through)\s(?:\S+\s){0,6}?\S{0,9}[0-9]"
-    r"|[0-9]>?\s?[-\u2013/]\s?\S{0,9}[0-9]",
+    r"\b(?:or|not|except|unless|maybe|to|through|before|independent(?:ly)?|parallel)"
+    r"\s(?:\S+\s){0,6}?\S{0,9}[0-9]"
+    r"|[0-9]>?\s?(?:[-\u2013/]|\.\.)\s?\S{0,9}[0-9]",
     re.IGNORECASE,
 )
 
@@ -26,11 +29,19 @@ def read_dependencies(text: str) -> list[int] | None:
     core = _COMMENT.sub(" ", text)
     numbers = [int(number) for number in REFERENCE.findall(text)]
     if _BARE_NUMBERS.fullmatch(core):
-        numbers += [int(number) for number in re.findall(r"(?<![0-9.])[0-9]{1,99}", core)]
+        numbers += [int(number) for number in _DIGITS.findall(core)]
     numbers += mentioned_steps(core)
     if numbers:
         return list(dict.fromkeys(numbers))
     return [] if text and _NOTHING.fullmatch(core) and not mentioned_steps(text) else None
+
+
+def _says_more(text: str, numbers: list[int]) -> bool:
+    """Whether the wording qualifies the steps that were read, or may name others."""
+    core = _COMMENT.sub(" ", text)
+    unread = {int(digits) for digits in _DIGITS.findall(core)} - set(numbers)
+    added = set(mentioned_steps(text)) - set(numbers)
+    return bool(_OPEN_TO_READING.search(core) or unread or added or _AND_OTHERS.search(core))
 
 
 class Numbering:
@@ -63,9 +74,7 @@ class Numbering:
             findings.problem("DEPENDENCY_FORMAT_INVALID", message, line)
             return []
         # The strict rules read each #S as needed, so only looser wording is open to doubt.
-        loose = not REFERENCE.search(texts[0]) and _OPEN_TO_READING.search(
-            _COMMENT.sub(" ", texts[0])
-        )
+        loose = not REFERENCE.search(texts[0]) and _says_more(texts[0], numbers)
         if loose or any(other != numbers for other in others):
             message = f"{name}'s dependency {written} can be read in two ways; list each step"
             findings.problem("DEPENDENCY_AMBIGUOUS", message, line)

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from spin_dspy.plan.dependencies import read_dependencies
 from spin_dspy.plan.problems import InvalidPlan, Problem
 from spin_dspy.plan.steps import JsonLayout, Plan
 from spin_dspy.plan.written import Field, FieldName, Version, WrittenStep
@@ -13,9 +14,18 @@ _SPELLINGS = {
     "number": ("number", "stepnumber", "tasknumber", "step", "id", "stepid", "taskid"),
     "task": ("task", "taskdescription", "description"),
     "agent": ("agent", "agentname", "server"),
-    "tool": ("tool",),
-    "args": ("args", "toolargs", "arguments"),
-    "depends_on": ("dependson", "dependencies", "dependency", "deps"),
+    "tool": ("tool", "toolname"),
+    "args": ("args", "toolargs", "arguments", "parameters", "params", "toolinput"),
+    "depends_on": (
+        "dependson",
+        "dependencies",
+        "dependency",
+        "deps",
+        "depends",
+        "requires",
+        "prerequisites",
+        "after",
+    ),
     "expected_output": ("expectedoutput",),
 }
 _STEP_LISTS = ("steps", "plan", "tasks")
@@ -124,7 +134,9 @@ def _step(
     for need in needs if isinstance(needs, list) else [] if needs in (None, "") else [needs]:
         number = named.get(str(need), _integer(need))
         references.append(str(need) if number is None else f"#S{number}")
-    step.fields["depends_on"] = [Field(", ".join(references) or "None", line)]
+    # An entry that names no step stands alone, or the sound ones would hide it.
+    unknown = [text for text in references if text and read_dependencies(text) is None]
+    step.fields["depends_on"] = [Field(", ".join(unknown or references) or "None", line)]
     return step
 
 

@@ -36,7 +36,7 @@ def mend(text: str, agents: Agents | None = None) -> Plan:
     names = AgentNames(allowed)
     problems: list[Problem] = []
     for version in in_order_of_preference(versions):
-        findings = Findings()
+        findings = Findings(problems=[version.stray] if faults and version.stray else [])
         steps = _mend_version(version, names, findings)
         if findings.problems:
             problems = problems or sorted(findings.problems, key=_by_line)

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from spin_dspy.plan.cut_off import cut_off
+from spin_dspy.plan.strays import Stray, mark_strays
 from spin_dspy.plan.written import Field, FieldName, Version, WrittenStep
 
 _NAMES: dict[str, FieldName] = {
@@ -18,7 +19,8 @@ _NAMES: dict[str, FieldName] = {
     "expe": "expected_output",
 }
 _LABEL = (
-    r"(?P<name>task|agent|server|tool|args|arguments|dependenc(?:y|ies)|expected[ _]?output)"
+    r"(?P<name>task|agent|server|tool|args|arguments|dependenc(?:y|ies)|depends[ _]?on"
+    r"|expected[ _]?output)"
     r" ?(?P<tag>[<\[(][^:|]{0,40}|[0-9]{1,9}(?:[-. ,(][^:|]{0,20})?|N)?"
     r"(?P<closed>[*_`]{0,3}) {0,9}[:|\uff1a]"
 )
@@ -51,11 +53,12 @@ def scan(lines: list[str]) -> list[Version]:
     hashed = any((match := _FIELD.match(line)) and _name(match) == "task" for line in lines)
     pattern = _FIELD if hashed else _BARE_FIELD
     reader = _Reader()
-    for index, line in enumerate(lines):
-        field = _read_field(line, pattern)
+    fields = [_read_field(line, pattern) for line in lines]
+    for index in _reading_order(fields):
+        line, field = lines[index], fields[index]
         # A reply may run on into its plan, as in "The final answer is: #Task1: ...".
         if not field and (task := _FIRST_TASK.search(line)):
-            following = (_read_field(after, pattern) for after in lines[index + 1 : index + 3])
+            following = fields[index + 1 : index + 3]
             if any(after and after.name == "agent" for after in following):
                 reader.add_text(line[: task.start()])
                 field = _read_field(line[task.start() :], pattern)
@@ -67,7 +70,20 @@ def scan(lines: list[str]) -> list[Version]:
     versions = _split(reader.blocks)
     if versions:
         versions[-1].cut_off = cut_off(versions[-1].steps, reader.prose, lines)
+        mark_strays(versions, reader.strays)
     return versions
+
+
+def _reading_order(fields: list[_Line | None]) -> list[int]:
+    """Where a planner names each agent before its task, read the task first."""
+    order = list(range(len(fields)))
+    found = [(index, field) for index, field in enumerate(fields) if field]
+    if found and found[0][1].name == "agent":
+        for (here, agent), (there, task) in pairwise(found):
+            if (agent.name, task.name) == ("agent", "task") and agent.label == task.label:
+                end = next((i for i in range(there + 1, len(fields)) if fields[i]), len(fields))
+                order[here:end] = [*range(there, end), *range(here, there)]
+    return order
 
 
 def continues(name: FieldName, line: str) -> bool:
@@ -81,6 +97,13 @@ def continues(name: FieldName, line: str) -> bool:
     if name == "task":
         return not line.startswith("#")
     return name == "expected_output" and bool(_LIST_ITEM.match(line))
+
+
+def _lists_on(name: FieldName, parts: list[str], line: str) -> bool:
+    """Whether agents or dependencies are listed over several lines, and this is one more."""
+    if name not in ("agent", "depends_on") or not line.strip():
+        return False
+    return parts[-1].rstrip().endswith(",") or (len(parts) > 1 and bool(_LIST_ITEM.match(line)))
 
 
 def _name(match: re.Match[str]) -> FieldName:
@@ -119,6 +142,7 @@ class _Reader:
     def __init__(self) -> None:
         self.blocks: list[_Block] = []
         self.prose: list[str] = []
+        self.strays: list[Stray] = []
         self._open: tuple[FieldName, Field, list[str]] | None = None
         self._awaits_list = False  # the open field ended in a colon, and a blank line followed
         self._listed: dict[int | None, _Block] = {}  # tasks with no field under them
@@ -140,6 +164,7 @@ class _Reader:
             block.step.fields.setdefault(line.name, []).append(field)
             block.says_server |= line.says_server
         else:
+            self.strays.append(Stray(line.name, line.label, number))
             return
         self.prose = []
         self._open = (line.name, field, [line.text])
@@ -163,7 +188,7 @@ class _Reader:
                 return
             follows = _LIST_ITEM.match(line) or not self._awaits_list
             self._awaits_list = False
-            if follows and (starts_here or continues(name, line)):
+            if follows and (starts_here or continues(name, line) or _lists_on(name, parts, line)):
                 parts.append(line)
                 return
         self.close_field()

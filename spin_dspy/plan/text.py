@@ -5,7 +5,7 @@ import re
 
 from spin_dspy.plan.dependencies import read_dependencies
 from spin_dspy.plan.json_form import read_json, write_json
-from spin_dspy.plan.problems import InvalidPlan
+from spin_dspy.plan.problems import InvalidPlan, Problem
 from spin_dspy.plan.scan import continues, scan
 from spin_dspy.plan.steps import Dialect, Plan, Step
 from spin_dspy.plan.tools import read_arguments, read_tool
@@ -50,7 +50,12 @@ def read_versions(text: str) -> tuple[list[Version], list[Version]]:
     answer = "\n" * (header + reasoning).count("\n") + answer
     if is_json(answer) and (versions := read_json(answer)):
         return drafts, versions
-    return drafts, scan(answer.split("\n")) or read_json(answer)
+    versions = scan(answer.split("\n")) or read_json(answer)
+    if not reasoning and reply.lstrip().startswith("<think>"):
+        message = "the reply was cut off: it ends inside its reasoning; write the whole plan"
+        for version in versions:
+            version.cut_off = Problem("PLAN_CUT_OFF", message, answer.rstrip().count("\n") + 1)
+    return drafts, versions
 
 
 def _reasoning_end(reply: str) -> int:

@@ -39,6 +39,7 @@ class Version:
     dialect: Dialect = "spin"
     layout: JsonLayout = field(default_factory=JsonLayout)
     cut_off: Problem | None = None
+    stray: Problem | None = None  # fields that belong to no task that could be read
 
 
 @dataclass(slots=True)

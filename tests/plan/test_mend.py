@@ -17,6 +17,11 @@ HISTORY = {"type": "object", "properties": {"days": {"type": "integer"}}, "requi
 CATALOGUE = [Agent(SENSORS, tools={"history": HISTORY}), FORECASTS]
 
 
+def json_plan(key, value):
+    first = {"task": "Fetch", "agent": SENSORS, "expected_output": "Readings"}
+    return json.dumps([first, first | {"task": "Compare", key: value}])
+
+
 def refusal(text, agents=AGENTS):
     with pytest.raises(InvalidPlan) as caught:
         mend(text, agents)
@@ -38,6 +43,7 @@ def refusal(text, agents=AGENTS):
         PLAN.replace("#S1", "1"),
         PLAN.replace("#S1", "#S1, #S2"),
         PLAN.replace("None", "n/a"),
+        PLAN.replace("#Dependency", "#Depends on "),
         PLAN.replace("\n", "  \n"),
         PLAN.replace("Forecast Desk", "forcast desk"),
         PLAN.replace("Forecast Desk", "**Forecast Desk** (a week ahead)"),
@@ -65,6 +71,7 @@ def test_mechanical_faults_are_mended_and_reported(text):
         PLAN + "Notes:\n- #Task1: gets the data\n- #Task2: uses it\n",
         FETCH + "Note:\n- #Task1: gets the data\n" + FORECAST,
         "\ufeff" + PLAN.replace("\n", "\r\n"),
+        re.sub(r"(#Task.*\n)(#Agent.*\n)", r"\2\1", PLAN),
         "Question: How hot will it get?\nPlan:\n" + PLAN + "That is all.",
         "\n".join(sorted(PLAN.split("\n"), key=lambda line: line[1:2] != "T")) + "\n",
     ],
@@ -84,6 +91,15 @@ def test_a_valid_plan_needs_no_change(text):
         (FETCH + step(2, "Forecast", f"{SENSORS}\n#Agent2: {FORECASTS}"), "AGENT_AMBIGUOUS", 7),
         (PLAN + step(3, "Act", needs="Task 1 or Task 2"), "DEPENDENCY_AMBIGUOUS", 13),
         (PLAN + step(2, "Check") + step(3, "Act", needs="#S2"), "DEPENDENCY_AMBIGUOUS", 18),
+        (PLAN + step(3, "Act", needs="Task 1 and 2"), "DEPENDENCY_AMBIGUOUS", 13),
+        (PLAN + step(3, "Act", needs="Task 1 (and Task 2)"), "DEPENDENCY_AMBIGUOUS", 13),
+        (PLAN + step(3, "Act", needs="Task 1 and the previous one"), "DEPENDENCY_AMBIGUOUS", 13),
+        (PLAN + step(3, "Act", needs="independent of Task 2"), "DEPENDENCY_AMBIGUOUS", 13),
+        (step(1, "Act", f"\n- {SENSORS}\n- {FORECASTS}"), "AGENT_AMBIGUOUS", 2),
+        (PLAN.replace("#Task2:", "#Step2:"), "COUNTS_MISMATCH", 7),
+        (PLAN.replace("#Task1:", "#Task1 -").replace("#S1", "None"), "COUNTS_MISMATCH", 2),
+        ("<think>\n" + FETCH + "That lacks a forecast, so I", "PLAN_CUT_OFF", 7),
+        (json_plan("depends_on", [1, "the data"]), "DEPENDENCY_FORMAT_INVALID", 1),
         (FETCH + step(2, "Act", needs="the data"), "DEPENDENCY_FORMAT_INVALID", 8),
         (FETCH + step(2, "Act", needs="#S2"), "DEPENDENCY_FORWARD_REFERENCE", 8),
         (FETCH + step(3, "Act", needs="#S2"), "DEPENDENCY_OUT_OF_RANGE", 8),
@@ -103,6 +119,16 @@ def test_a_valid_plan_needs_no_change(text):
 def test_what_would_take_a_guess_is_refused_with_its_line(text, code, line):
     problem = refusal(text)
     assert (problem.code, problem.line) == (code, line)
+
+
+@pytest.mark.parametrize("needs", ["#S1,\n#S2", "\n- #S1\n- #S2", "\n  - Task 1\n  - Task 2"])
+def test_dependencies_listed_over_several_lines_are_all_kept(needs):
+    assert mend(PLAN + step(3, "Act", needs=needs), AGENTS).steps[2].depends_on == [1, 2]
+
+
+def test_other_usual_json_keys_are_read():
+    assert mend(json_plan("requires", [1]), AGENTS).steps[1].depends_on == [1]
+    assert mend(json_plan("parameters", {"days": 3}), AGENTS).steps[1].args == {"days": 3}
 
 
 def test_names_that_are_close_to_each_other_are_not_guessed_between():
