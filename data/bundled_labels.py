@@ -34,8 +34,9 @@ def apply_bundled(runs: Iterable[FoundRun]) -> None:
         outputs = outputs_hash(run)
         row = max(rows, key=lambda r: (found.path.endswith(r["run"]), r["outputs_hash"] == outputs))
         # The same plan run again covers the query at the same step, but may answer it elsewhere.
-        answered_at = row["answered_at"] if row["outputs_hash"] == outputs else None
-        run.outcome = Outcome(row["covered_at"], answered_at, row["sure"], LABELLED_BY)
+        judged = row["outputs_hash"] == outputs
+        answered_at = row["answered_at"] if judged else None
+        run.outcome = Outcome(row["covered_at"], answered_at, row["sure"], LABELLED_BY, judged)
 
 
 def outputs_hash(run: Run) -> str:

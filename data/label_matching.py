@@ -1,10 +1,12 @@
 """Giving each label of an outcomes file to its run, and reporting those that fit none."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from spin_dspy.data.outcomes import Label, plan_hash, read_outcomes
 from spin_dspy.data.readers.found import FoundRun
 from spin_dspy.data.readers.names import RunIndex
+from spin_dspy.data.runs import Outcome
 
 
 def apply_outcomes(path: Path, index: RunIndex) -> list[str]:
@@ -25,8 +27,15 @@ def apply_outcomes(path: Path, index: RunIndex) -> list[str]:
         if earlier and earlier.outcome.covered_at != label.outcome.covered_at:
             problems.append(f"{where} replaces a different one on line {earlier.line}")
         applied[id(run)] = label
-        run.outcome = label.outcome
+        run.outcome = _over(label.outcome, run.outcome)
     return problems
+
+
+def _over(new: Outcome, old: Outcome | None) -> Outcome:
+    """A label that says nothing of the outputs leaves standing what the old one said of them."""
+    if new.answer_judged or old is None:
+        return new
+    return replace(new, answered_at=old.answered_at, answer_judged=old.answer_judged)
 
 
 def _problem(label: Label, matches: list[FoundRun]) -> str | None:

@@ -63,9 +63,11 @@ def text_hash(texts: Iterable[str]) -> str:
 def read_outcomes(path: Path) -> list[Label]:
     """Read the labels of a file, leaving out the rows of a sheet that nobody has filled in."""
     labels = []
-    for line, row in read_rows(path):
+    rows = list(read_rows(path))
+    has_answers = any("answered_at" in row for _, row in rows)
+    for line, row in rows:
         try:
-            if label := _label(row, line):
+            if label := _label(row, line, has_answers):
                 labels.append(label)
         except Unreadable as error:
             raise InputError(f"{path}, line {line}: {error}") from error
@@ -144,8 +146,8 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Record]]:
         if "".join(cells[len(header) :]).strip():
             raise InputError(f"{path}, line {line}: more cells than the header has columns")
         row = dict(zip(header, cells, strict=False))
-        if is_sheet and not row.get("covered_at", "").strip():
-            row["covered_at"] = UNFILLED
+        for column in ("covered_at", "answered_at") if is_sheet else ():
+            row[column] = row.get(column, "").strip() or UNFILLED
         name = row.get("run", "")
         if name.startswith("'") and name[1:].lstrip().startswith(FORMULA_STARTS):
             row["run"] = name[1:]
@@ -157,7 +159,7 @@ def _column(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
-def _label(row: Record, line: int) -> Label | None:
+def _label(row: Record, line: int, has_answers: bool) -> Label | None:
     version = step_in(row, "version") or VERSION
     if version > VERSION:
         raise Unreadable(f"version {version}, but this release reads {VERSION}: upgrade spin-dspy")
@@ -174,6 +176,7 @@ def _label(row: Record, line: int) -> Label | None:
         step_in(row, "answered_at"),
         _sure(row),
         str(row.get("labelled_by") or "").strip() or None,
+        answer_judged=has_answers and _cell(row, "answered_at") != UNFILLED,
     )
     return Label(name, outcome, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
 

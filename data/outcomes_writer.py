@@ -57,7 +57,7 @@ class OutcomesWriter:
     def add(self, rows: Iterable[Record]) -> None:
         """Write rows through to the disk. Safe to call from several threads."""
         if self._separator:
-            text = self._csv([_cell(row.get(name)) for name in self._columns] for row in rows)
+            text = self._csv(map(row.get, self._columns) for row in rows)
         else:
             text = "".join(json.dumps(row) + "\n" for row in rows)
         with self._lock:
@@ -82,14 +82,26 @@ class OutcomesWriter:
             return text.removesuffix(last_line)
         return text
 
-    def _csv(self, rows: Iterable[Sequence[str]]) -> str:
-        buffer = io.StringIO()
-        csv.writer(buffer, delimiter=self._separator or ",", quoting=csv.QUOTE_ALL).writerows(rows)
-        return buffer.getvalue()
+    def _csv(self, rows: Iterable[Iterable[object]]) -> str:
+        return csv_text(rows, self._separator or ",", quote_all=True)
 
 
-def _cell(value: object) -> str:
+def csv_text(
+    rows: Iterable[Iterable[object]], separator: str = ",", quote_all: bool = False
+) -> str:
+    """CSV in which no text can run as a spreadsheet's formula."""
+    buffer = io.StringIO()
+    writer = csv.writer(
+        buffer, delimiter=separator, quoting=csv.QUOTE_ALL if quote_all else csv.QUOTE_MINIMAL
+    )
+    writer.writerows(map(_cell, row) for row in rows)
+    return buffer.getvalue()
+
+
+def _cell(value: object) -> object:
     """A spreadsheet shows text that starts with an apostrophe as text, and never runs it."""
-    text = "" if value is None else str(value).replace("\0", "")
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "")
     is_formula = text.startswith(FORMULA_STARTS) or text.lstrip().startswith(FORMULA_STARTS)
     return f"'{text}" if is_formula else text

@@ -28,6 +28,7 @@ class Outcome:
     answered_at: int | None = None
     sure: bool = True
     labelled_by: str | None = None
+    answer_judged: bool = True  # False: nobody read the outputs, so `answered_at` says nothing
 
 
 @dataclass(slots=True)
@@ -57,6 +58,11 @@ class Run:
     @property
     def answered_at(self) -> int | None:
         return self.outcome.answered_at if self.outcome else None
+
+    @property
+    def answer_judged(self) -> bool:
+        """Whether `answered_at` is a verdict on real outputs, even where it is `None`."""
+        return self.outcome is not None and self.outcome.answer_judged and self.executed
 
     @property
     def executed(self) -> bool:

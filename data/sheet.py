@@ -56,5 +56,5 @@ def _row(run: Run) -> Record:
 def _suggestion(run: Run) -> str:
     if run.outcome is None:
         return ""
-    answered = f", answered_at {run.answered_at or 'none'}" if run.executed else ""
+    answered = f", answered_at {run.answered_at or 'none'}" if run.answer_judged else ""
     return f"covered_at {run.covered_at or 'none'}{answered}"

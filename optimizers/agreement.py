@@ -36,7 +36,7 @@ def agreement(pairs: Sequence[tuple[Run, Outcome]]) -> Agreement | None:
         for run, judged in pairs
         if run.covered_at is not None
     ]
-    executed = [(run, judged) for run, judged in pairs if run.executed]
+    executed = [(run, judged) for run, judged in pairs if run.answer_judged]
     return Agreement(
         runs=len(pairs),
         covered_at=fmean(judged.covered_at == run.covered_at for run, judged in pairs),

@@ -1,15 +1,12 @@
 """Labelling runs with a judge: what is left to do, what it will cost, and doing it."""
 
-import contextvars
 import logging
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
 from pathlib import Path
 
 import dspy
 
-from spin_dspy.data.outcomes import VERSION, plan_hash, read_rows, step_in
+from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows, step_in
 from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.found import Record, Unreadable
 from spin_dspy.data.run_text import clipped
@@ -18,7 +15,9 @@ from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
-from spin_dspy.modules.judge import Judge
+from spin_dspy.modules.judge import GIVE_UP_AFTER, Judge
+from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate
+from spin_dspy.optimizers.calls import map_with_progress
 from spin_dspy.optimizers.label_order import check_sample, most_useful_first
 
 logger = logging.getLogger(__name__)
@@ -27,19 +26,10 @@ COLUMNS = (
     *("run", "scenario", "steps", "covered_at", "answered_at", "sure", "labelled_by", "rationale"),
     *("checked_by", "checked_covered_at", "checked_answered_at", "plan_hash", "version"),
 )
-GIVE_UP_AFTER = 5  # unusable replies in a row
 
-_CHARACTERS_PER_TOKEN = 4
 _FRAME_TOKENS = 220  # the adapter's text around the instructions and the inputs
 _REPLY_TOKENS = 80
 _RATIONALE = 600  # characters kept
-
-
-@dataclass(frozen=True)
-class Estimate:
-    calls: int
-    tokens_sent: int
-    tokens_received: int
 
 
 def open_outcomes(path: Path) -> OutcomesWriter:
@@ -61,6 +51,7 @@ class Labelling:
         self.failed: list[Run] = []
         self._output = output
         self._judge = Judge()
+        self._failures_in_a_row = 0
         self._judged = _earlier_verdicts(output.path, lm.model)
 
     def to_label(self) -> list[Run]:
@@ -91,38 +82,31 @@ class Labelling:
             for run in runs
             for predictor, _, inputs in self._judge.calls(run, is_embedded(self.lm))
         ]
-        sent = sum(sizes) // _CHARACTERS_PER_TOKEN + len(sizes) * _FRAME_TOKENS
+        sent = sum(sizes) // CHARACTERS_PER_TOKEN + len(sizes) * _FRAME_TOKENS
         return Estimate(len(sizes), sent, len(sizes) * _REPLY_TOKENS)
 
     def judge(self, runs: Sequence[Run], threads: int = 1) -> None:
         """Judge and save each run. Raises `ModelError` if the model is down or makes no sense."""
         self._output.add([])  # an unwritable file must show before a call is paid for
-        failures_in_a_row = 0
         with using(self.lm):
-            pool = ThreadPoolExecutor(1 if is_embedded(self.lm) else threads)
-            try:
-                tasks = {
-                    pool.submit(contextvars.copy_context().run, self._judge_one, run): run
-                    for run in runs
-                }
-                for done, task in enumerate(as_completed(tasks), 1):
-                    try:
-                        self.labelled += task.result()
-                        failures_in_a_row = 0
-                    except BadReply as error:
-                        logger.warning("%s was not judged: %s", tasks[task].name, error)
-                        self.failed.append(tasks[task])
-                        failures_in_a_row += 1
-                        if failures_in_a_row == min(GIVE_UP_AFTER, len(runs)):
-                            raise ModelError(f"the judge gives no usable reply: {error}") from error
-                    if done % max(10, len(runs) // 100) == 0:
-                        logger.info("judged %d of %d runs", done, len(runs))
-            finally:
-                pool.shutdown(cancel_futures=True)  # waits for calls under way, and saves them
+            threads = 1 if is_embedded(self.lm) else threads
+            self.labelled += sum(map_with_progress(self._judge_one, runs, threads, "judging"))
+        # A few runs that always fail must not block a judge that has worked on others.
+        if runs and not self._judged:
+            raise ModelError("the judge gives no usable reply")
 
     def _judge_one(self, run: Run) -> bool:
         """Return whether the run got its first label."""
-        verdict = self._judge(run=run)
+        try:
+            verdict = self._judge(run=run)
+        except BadReply as error:
+            logger.warning("%s was not judged: %s", run.name, error)
+            self.failed.append(run)
+            self._failures_in_a_row += 1
+            if self._failures_in_a_row >= GIVE_UP_AFTER:
+                raise ModelError(f"the judge gives no usable reply: {error}") from error
+            return False
+        self._failures_in_a_row = 0
         self._output.add([_row(run, verdict.outcome, verdict.rationale)])
         self._judged[_key(run)] = verdict.outcome
         is_new = run.outcome is None
@@ -144,7 +128,7 @@ def _row(run: Run, judged: Outcome, rationale: str) -> Record:
         "scenario": run.scenario,
         "steps": len(run.steps),
         "covered_at": label.covered_at,
-        "answered_at": label.answered_at,
+        "answered_at": label.answered_at if label.answer_judged else UNFILLED,
         "sure": label.sure,
         "labelled_by": label.labelled_by or "an existing label",
         "rationale": clipped(rationale, _RATIONALE),

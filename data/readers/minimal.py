@@ -49,7 +49,7 @@ class _Run(Struct):
     answer: str | None = None
     expected: str | None = None
     covered_at: int | UnsetType | None = UNSET
-    answered_at: int | None = None
+    answered_at: int | UnsetType | None = UNSET
     labelled: bool | None = None  # a table cannot leave out `covered_at` in some rows only
 
 
@@ -98,11 +98,15 @@ def as_minimal(run: Run) -> Record:
     }
     row = {key: value for key, value in row.items() if value not in (None, "")}
     if run.outcome:
-        row |= {"covered_at": run.covered_at, "answered_at": run.answered_at}
+        row["covered_at"] = run.covered_at
+    if run.outcome and run.outcome.answer_judged:
+        row["answered_at"] = run.answered_at
     return row
 
 
 def _record(number: int, step: _Step) -> StepRecord:
+    if step.depends_on and min(step.depends_on) < 1:
+        raise Unreadable(f"step {number} depends on step {min(step.depends_on)}; count from 1")
     output = output_text(step.output)
     error = step.error or hidden_error(output)
     state: State = "failed" if error else "planned" if output is None else "done"
@@ -134,7 +138,9 @@ def _grade(number: int, logged: str) -> Status:
 def _outcome(logged: _Run) -> Outcome | None:
     if logged.covered_at is UNSET or (logged.covered_at is None and logged.labelled is False):
         return None
-    for name, step in (("covered_at", logged.covered_at), ("answered_at", logged.answered_at)):
+    answered_at = None if logged.answered_at is UNSET else logged.answered_at
+    for name, step in (("covered_at", logged.covered_at), ("answered_at", answered_at)):
         if step is not None and not 1 <= step <= len(logged.steps):
             raise Unreadable(f"{name} is {step}, but the plan has steps 1 to {len(logged.steps)}")
-    return Outcome(logged.covered_at, logged.answered_at)
+    unread = logged.answered_at is UNSET and any(s.output is not None for s in logged.steps)
+    return Outcome(logged.covered_at, answered_at, answer_judged=not unread)

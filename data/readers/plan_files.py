@@ -25,7 +25,7 @@ class _Reply(Struct):
 
 
 def read_plan_file(text: str, file_name: str) -> FoundRun:
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     question = read_question(text)
     if question is None:
         raise Unreadable("not a saved plan: it does not begin with 'Question:'")

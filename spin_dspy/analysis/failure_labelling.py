@@ -10,10 +10,9 @@ from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.modules.failure_judge import FailureJudge
+from spin_dspy.modules.judge import GIVE_UP_AFTER
 
 logger = logging.getLogger(__name__)
-
-GIVE_UP_AFTER = 5  # unusable replies in a row
 
 
 def label_failure_modes(arms: Arms, labels: Labels, lm: dspy.BaseLM) -> None:

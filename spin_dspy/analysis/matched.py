@@ -50,7 +50,7 @@ def _covered(run: Run) -> float | None:
 
 
 def _answered(run: Run) -> float | None:
-    return run.answered_at is not None if run.outcome and run.executed else None
+    return run.answered_at is not None if run.answer_judged else None
 
 
 _PAIRED = {"steps": _length, "covered": _covered, "answered": _answered}

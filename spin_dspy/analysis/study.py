@@ -1,9 +1,7 @@
 """All that `report` finds, as records, as JSON and as CSV files."""
 
-import csv
-import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 from spin_dspy.analysis.arms import Arms, ArmSummary, summarise
 from spin_dspy.analysis.failure_modes import MODES, Labels, ModeRates, mode_rates
 from spin_dspy.analysis.matched import Comparison, compare
-from spin_dspy.data.outcomes import FORMULA_STARTS
+from spin_dspy.data.outcomes_writer import csv_text
 from spin_dspy.files import write_text
 
 VERSION = 1
@@ -92,7 +90,11 @@ def save_tables(study: Study, folder: Path) -> list[Path]:
             for mode, share in rates.shares.items()
         ],
     }
-    texts = {f"{name}.csv": _csv(rows) for name, rows in tables.items() if rows}
+    texts = {
+        f"{name}.csv": csv_text([rows[0], *(row.values() for row in rows)])
+        for name, rows in tables.items()
+        if rows
+    }
     texts["report.json"] = json.dumps(as_json(study), indent=2) + "\n"
     for name, text in texts.items():
         write_text(folder / name, text)
@@ -101,15 +103,3 @@ def save_tables(study: Study, folder: Path) -> list[Path]:
 
 def _totals(summary: ArmSummary) -> Row:
     return {name: getattr(summary, name) for name in ("source", "runs", "steps", "synthetic")}
-
-
-def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
-    buffer = io.StringIO()
-    csv.writer(buffer).writerows([rows[0], *(map(_cell, row.values()) for row in rows)])
-    return buffer.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run a folder's name as a formula, but not after an apostrophe."""
-    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(FORMULA_STARTS)
-    return f"'{value}" if is_formula else value

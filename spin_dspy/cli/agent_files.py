@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spin_dspy.errors import InputError
 from spin_dspy.files import MEGABYTE, read_text
@@ -14,7 +14,7 @@ from spin_dspy.plan.agents import Agent
 class _Listed(BaseModel):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
-    name: str
+    name: str = Field(min_length=1)
     description: str = ""
     side_effects: bool = False
     tools: dict[str, dict[str, Any]] = {}

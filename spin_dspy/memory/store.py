@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from spin_dspy.data.prefixes import clip
 from spin_dspy.data.runs import Run, Status, StepRecord
 from spin_dspy.errors import InputError
 
@@ -62,10 +63,7 @@ def logged_steps(runs: Iterable[Run]) -> list[LoggedStep]:
 
 
 def _outcome(step: StepRecord) -> str:
-    text = f"Error: {step.error}" if step.error else step.output or ""
-    # Outputs can run to megabytes, so only their start is split into words.
-    text = " ".join(text[: 10 * OUTCOME_CHARACTERS].split())
-    return text if len(text) <= OUTCOME_CHARACTERS else text[: OUTCOME_CHARACTERS - 1] + "…"
+    return clip(f"Error: {step.error}" if step.error else step.output or "", OUTCOME_CHARACTERS)
 
 
 def _status(step: StepRecord) -> Status | None:

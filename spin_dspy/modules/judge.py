@@ -13,6 +13,7 @@ from spin_dspy.signatures.judge import FindAnswer, FindCoverage
 # Characters for the outputs. The query, the tasks and the expected behaviour get half as much.
 ROOM = 16_000
 EMBEDDED_ROOM = 2_000
+GIVE_UP_AFTER = 5  # a judge's unusable replies in a row
 
 _GRADES = {True: "passed", False: "failed", None: "none was logged"}
 

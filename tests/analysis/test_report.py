@@ -85,6 +85,16 @@ def test_arms_are_compared_on_matched_scenarios(logs, capsys):
     assert answered["low"] < answered["difference"] < answered["high"] == 0
 
 
+def test_labels_with_no_answered_at_do_not_count_as_unanswered(logs, capsys):
+    rows = [json.loads(line) for line in Path(logs).read_text().splitlines()]
+    for row in rows:
+        del row["answered_at"]
+    Path(logs).write_text(json.dumps(rows))
+    Path("labels.csv").write_text("run,covered_at\nruns.jsonl#1,3\nruns.jsonl#5,1\n")
+    _, other = report(capsys, logs, "--outcomes", "labels.csv")
+    assert list(other["against_baseline"]["paired"]) == ["steps", "covered"]
+
+
 def test_labels_resume_and_then_rebuild_everything_with_no_model(logs, capsys):
     arms, path, calls = arms_of(read_logs(logs).runs), Path("modes.jsonl"), []
 

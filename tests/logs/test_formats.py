@@ -97,8 +97,18 @@ def test_the_minimal_form_round_trips():
     ]
     runs = read_logs(write("logs/runs.jsonl", rows), strict=True).runs
     assert [run.name for run in runs] == ["7", "b", "c"]
-    assert [run.outcome for run in runs] == [Outcome(None), None, Outcome(2, 1)]
+    assert [run.outcome for run in runs] == [
+        Outcome(None, answer_judged=False),
+        None,
+        Outcome(2, 1),
+    ]
     assert read_logs(write("again/runs.jsonl", list(map(as_minimal, runs)))).runs == runs
+
+
+def test_steps_counted_from_zero_are_not_read_as_other_steps():
+    steps = [{"task": "a"}, {"task": "b", "depends_on": [0]}, {"task": "c", "depends_on": [1]}]
+    logs = read_logs(write("logs/runs.jsonl", [minimal(), minimal(steps=steps)]))
+    assert logs.skipped[0].reason == "row 2: step 2 depends on step 0; count from 1"
 
 
 def test_a_journal_is_a_log():

@@ -80,7 +80,8 @@ def test_an_outage_and_a_torn_row_lose_nothing(label):
 def test_a_step_past_the_end_is_no_label(label):
     write("logs/runs.jsonl", [minimal("Short?", ["only"], id="short"), minimal(id="long")])
     with model_server(judge) as server:
-        result = label("--out", "labels.jsonl", "--sheet", "doubts.csv", server=server)
+        result = label("--out", "labels.jsonl", server=server)
+        label("--out", "labels.jsonl", "--sheet", "doubts.csv", server=server)
     assert (result["labelled"], result["failed"]) == (1, 1)
     assert [row["run"] for row in sheet_rows("doubts.csv")] == ["short"]
 
@@ -132,6 +133,21 @@ def test_a_sheet_survives_a_spreadsheet_and_grows_without_losing_work(label):
     logs = read_logs("logs", "sheet.csv")
     labelled = {run.name: run.covered_at for run in logs.runs if run.outcome}
     assert (labelled, logs.warnings) == ({"=1+1": 2, "never": None}, [])
+
+
+def test_a_sheets_empty_answered_at_keeps_the_judges(label):
+    write("logs/run.json", saved_run("Is the fan loud?"))
+    with model_server(judge) as server:
+        label("--out", "labels.jsonl", "--sheet", "doubts.csv", server=server)
+    Path("doubts.csv").write_bytes(Path("doubts.csv").read_bytes().replace(b'"?"', b"1"))
+    (run,) = read_logs("logs", ["labels.jsonl", "doubts.csv"]).runs
+    assert (run.covered_at, run.answered_at) == (1, 1)
+
+
+def test_a_judge_that_never_makes_sense_is_an_error(label):
+    write("logs/runs.jsonl", [minimal("Short?", ["only"])])
+    with model_server(judge) as server:
+        assert "no usable reply" in label("--out", "labels.jsonl", server=server, status=3)
 
 
 @pytest.mark.parametrize("content", ["my notes\n", "run,covered_at\n0,1\n", '{"query": "a"}\n'])

@@ -48,7 +48,7 @@ def test_a_rerun_under_the_same_name_gets_only_the_labels_that_still_hold(shared
     log = json.loads(path.read_text())
     log["trajectory"][0]["response"] = "another output"
     (run,) = read_logs(write(path, log)).runs
-    assert run.covered_at and run.answered_at is None
+    assert run.covered_at and run.answered_at is None and not run.answer_judged
     log["trajectory"][0]["task_description"] = "Another task"
     assert read_logs(write(path, log)).runs[0].outcome is None
 

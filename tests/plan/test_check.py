@@ -79,7 +79,9 @@ def test_agent_files(text):
     assert [agent.name for agent in read_agents(Path("agents"))] == ["A", "B"]
 
 
-@pytest.mark.parametrize("text", ["", "[", "{}", "[1]", '// ours\n["A"]', '[{"nam": "A"}]'])
+@pytest.mark.parametrize(
+    "text", ["", "[", "{}", "[1]", '// ours\n["A"]', '[{"nam": "A"}]', '["A", " "]']
+)
 def test_a_bad_agent_file_is_named(text):
     Path("bad.json").write_text(text)
     with pytest.raises(InputError, match=r"bad\.json"):
