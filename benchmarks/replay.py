@@ -15,8 +15,9 @@ from gate_folds import RISK, Fold, is_full_plan, options, outer_folds, print_mea
 from spin_dspy.cli.output import note, say
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run
+from spin_dspy.modules.gate.evidence import looks_like_a_miss
 from spin_dspy.modules.gate.gate import Gate
-from spin_dspy.modules.gate.outputs import OutputGate, looks_like_a_miss
+from spin_dspy.modules.gate.outputs import OutputGate
 from spin_dspy.optimizers.calibration import calibrate
 from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from, score
 from spin_dspy.optimizers.measures import kept_steps, measure

@@ -92,10 +92,10 @@ def _splits(runs: Sequence[Run], options: Options) -> Splits:
 
 def _base(options: Options) -> Spin:
     """The program that supplies the modules which are not being compiled."""
-    if options.base:
-        return options.base
-    if options.module != "critic":
-        return load()
-    base = Spin()
-    base.drafter.planner = starter_planner()
-    return base
+    base = options.base
+    if base is None and options.module != "critic":
+        base = load()
+    if base is None:
+        base = Spin()
+        base.drafter.planner = starter_planner()
+    return base.with_settings(never_skip=options.never_skip or base.settings.never_skip)

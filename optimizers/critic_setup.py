@@ -87,8 +87,9 @@ def plan_workload(splits: Splits, known: list[Run], options: Options) -> Workloa
     in_validation = {run.scenario for run in splits.validation}
     candidates = uncut([run for run in known if run.scenario in in_validation])
     validation = affordable(candidates, prefixes, sizes.validation)
-    if not sum(map(prefixes, validation)):
-        raise InputError("no validation scenario has a plan of two steps or more: add more logs")
+    for part, runs in (("training", splits.train), ("validation", validation)):
+        if not any(map(prefixes, runs)):
+            raise InputError(f"no {part} scenario has a plan of two steps or more: add more logs")
     test = affordable(held_out_runs(splits), prefixes, sizes.test)
     return Workload(validation, test, sizes.calibration // per_verdict, per_verdict)
 
@@ -112,10 +113,14 @@ def new_program(splits: Splits, base: Spin, options: Options) -> Spin:
     spin.settings = Settings(
         simulate=mode != "off", stand_in=mode == "nearest", never_skip=base.settings.never_skip
     )
+    simulator = base.stopper.simulator.state()
+    inherited = {question_key(demo["query"]) for demo in (*simulator.demos, *simulator.pool)}
+    if leaked := inherited & {question_key(run.query) for run in splits.test}:
+        logger.warning("The base's simulator has demos from %d test scenarios.", len(leaked))
     spin.origin = Origin(
         model=ModelIdentity.of(options.lm),
         synthetic=any(run.synthetic for run in known),
-        trained_on=sorted({question_key(query) for query in {run.query for run in known}}),
+        trained_on=sorted(inherited | {question_key(run.query) for run in known}),
     )
     if options.variants and mode != "off":
         spin.stopper.memory, spin.origin.memory_name = fill_memory(splits.train, options.memory)

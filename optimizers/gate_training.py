@@ -12,7 +12,7 @@ from spin_dspy.modules.gate.familiarity import subject
 from spin_dspy.modules.gate.features import describe, embed_ahead
 from spin_dspy.modules.gate.gate import MAX_STEPS, Gate
 from spin_dspy.modules.gate.outputs import OutputGate
-from spin_dspy.optimizers.calibration import calibrate, scenarios_needed
+from spin_dspy.optimizers.calibration import calibrate
 from spin_dspy.optimizers.gate_examples import examples_from, sample
 from spin_dspy.optimizers.gate_fitting import fit_familiarity, fit_scorer
 from spin_dspy.optimizers.output_fitting import fit_answer_scorer
@@ -73,33 +73,14 @@ def score(gate: Gate, run: Run) -> Scored:
     return Scored(run, gate.scores(run.query, run.steps), unfamiliar)
 
 
-def fit_gate(runs: Sequence[Run]) -> Gate:
-    """Fit a gate to the labelled runs, or to a sample of very many."""
-    return GateTrainer(runs).fit()
-
-
-def out_of_fold(runs: Sequence[Run]) -> list[Scored]:
-    """Score the labelled runs in order, or a sample of very many, by cross-validation."""
-    return GateTrainer(runs).out_of_fold()
-
-
-def fit_output_gate(
-    runs: Sequence[Run], risk: float = 0.05, cut_risk: float = 0.02
+def output_gate_from(
+    scored: Sequence[Scored], risk: float = 0.05, cut_risk: float = 0.02
 ) -> OutputGate | None:
     """Fit the decision on real outputs, or return `None` where the labels are too few.
 
     `risk` bounds the answers lost by stopping because the answer seems to have arrived.
     `cut_risk` bounds the premature stops made because the query seems covered.
     """
-    if len({run.scenario for run in runs if run.answered_at}) < scenarios_needed(risk):
-        return None
-    return output_gate_from(out_of_fold(runs), risk, cut_risk)
-
-
-def output_gate_from(
-    scored: Sequence[Scored], risk: float = 0.05, cut_risk: float = 0.02
-) -> OutputGate | None:
-    """Do what `fit_output_gate` does, for a caller that has the out-of-fold scores."""
     runs = [each.run for each in scored]
     fitted = fit_answer_scorer(runs, [each.scores for each in scored], risk)
     if fitted is None:

@@ -36,6 +36,7 @@ class Options:
     memory: str | None = None
     base: "Spin | None" = None
     hold_out: bool = True
+    never_skip: tuple[str, ...] = ()
 
     @property
     def variants(self) -> list[str]:

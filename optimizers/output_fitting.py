@@ -26,7 +26,7 @@ def fit_answer_scorer(
     executed = [
         (run, row)
         for run, row in zip(runs, scores, strict=True)
-        if run.executed and len(run.steps) <= MAX_STEPS
+        if run.answer_judged and len(run.steps) <= MAX_STEPS
     ]
     calibrating = _calibrating(executed)
     if len({run.scenario for run, _ in calibrating}) < scenarios_needed(risk):

@@ -62,11 +62,12 @@ def allowance(name: str, options: Options) -> int:
 
 
 def build_variant(name: str, lesson: Lesson, options: Options) -> Variant:
-    logger.info("Building the %s variant", name)
+    calls = allowance(name, options)
+    logger.info("Building the %s variant%s", name, f", with up to {calls} calls" if calls else "")
     with metered(strict=True) as meter:
         try:
             with _quiet():
-                module, settings = _BUILDERS[name](lesson, options, allowance(name, options))
+                module, settings = _BUILDERS[name](lesson, options, calls)
         except SpinError:
             raise
         except Exception as error:  # DSPy reports too many errors as a bare Exception

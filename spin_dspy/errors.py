@@ -1,5 +1,12 @@
 """The errors that callers are meant to catch. Each kind has its own exit status."""
 
+import re
+
+
+def without_login(text: str) -> str:
+    """Take the user and password out of any URL in a message."""
+    return re.sub(r"://[^/\s]+@", "://", text)
+
 
 class SpinError(Exception):
     """The work was done and came out badly, as when no valid plan was found."""

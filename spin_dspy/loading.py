@@ -1,19 +1,15 @@
 """Loading a compiled program: from a file, from MLflow, or the shipped one."""
 
 import logging
-import os
 import tempfile
 from pathlib import Path
 
 import dspy
 
-from spin_dspy.errors import InputError
 from spin_dspy.lm.models import choose_model
-from spin_dspy.memory.store import open_memory
 from spin_dspy.program import Spin
 
 SHIPPED = Path(__file__).with_name("shipped.json")
-MEMORY_VARIABLE = "SPIN_DSPY_MEMORY"
 MLFLOW_SCHEMES = ("runs:/", "models:/")
 
 logger = logging.getLogger(__name__)
@@ -32,16 +28,9 @@ def load(
         from spin_dspy.mlflow_store import download_program
 
         with tempfile.TemporaryDirectory() as folder:
-            spin.load(download_program(str(path), Path(folder)))
+            spin.load(download_program(str(path), Path(folder)), memory)
     else:
-        spin.load(SHIPPED if path is None else path)
+        spin.load(SHIPPED if path is None else path, memory)
     if spin.stopper.rule and spin.stopper.rule.risk is None:
-        logger.warning("%s: this variant was not chosen, so no risk is promised for it.", path)
-    if name := spin.origin.memory_name:
-        url = memory or os.environ.get(MEMORY_VARIABLE)
-        if not url:
-            raise InputError(f"{path}: its memory is in Postgres; set {MEMORY_VARIABLE} to the URL")
-        spin.stopper.memory = open_memory(url, name)
-        if not len(spin.stopper.memory):
-            raise InputError(f"{path}: that Postgres does not hold this program's memory, {name}")
+        logger.warning("%s: this program is not calibrated, so it promises no risk.", path)
     return spin

@@ -2,12 +2,11 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, without_login
 
 EXPERIMENT = "spin-dspy"
 PROGRAM_ARTIFACT = "spin.json"
@@ -38,7 +37,7 @@ def store_errors() -> Iterator[None]:
         yield
     except (MlflowException, SQLAlchemyError) as error:
         message = f"MLflow at {tracking_uri()}: {str(error).splitlines()[0][:400]}"
-        raise InputError(re.sub(r"://[^/\s@]+@", "://", message)) from None
+        raise InputError(without_login(message)) from None
 
 
 def connect(must_exist: bool = False) -> None:

@@ -29,7 +29,7 @@ from spin_dspy.plan.steps import Plan
 from spin_dspy.program_file import Origin, parse_program, read_program
 from spin_dspy.program_inputs import Outputs, PlanLike, as_records, as_steps
 from spin_dspy.program_state import restore, snapshot
-from spin_dspy.result import Result, steps_to_keep
+from spin_dspy.result import Result, steps_to_keep, warn_of_unknown
 
 if TYPE_CHECKING:
     from spin_dspy.answering import Answer
@@ -57,6 +57,7 @@ class Spin(dspy.Module):
         if not isinstance(query, str) or not query.strip():
             raise InputError("the query must be text, and not empty")
         team = self._team(agents)
+        warn_of_unknown(self.settings.never_skip, team)
         with self.model():
             plan, repairs = self.drafter(query, team, draft, self.settings.repairs)
             cut = self.stopper(query, plan.steps, self.settings)
@@ -138,8 +139,8 @@ class Spin(dspy.Module):
     def save(self, path: str | Path) -> None:
         write_text(Path(path), json.dumps(self.dump_state(), separators=(",", ":")) + "\n")
 
-    def load(self, path: str | Path) -> None:
-        restore(self, read_program(Path(path)))
+    def load(self, path: str | Path, memory: str | None = None) -> None:
+        restore(self, read_program(Path(path)), memory)
 
     def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
         return snapshot(self).model_dump(mode="json")

@@ -6,7 +6,7 @@ from typing import Any
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError
-from spin_dspy.execution.records import LiveRecord, as_text
+from spin_dspy.execution.records import ENDED, LiveRecord, as_text
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import read_steps
 from spin_dspy.result import Result
@@ -25,7 +25,7 @@ def as_steps(plan: PlanLike) -> list[Step]:
 
 
 def as_records(steps: Sequence[Step], outputs: Outputs) -> list[StepRecord]:
-    """`outputs` is a list in the plan's order, or a mapping by step number."""
+    """`outputs` is a list in the plan's order, or a mapping by number. None is unfinished."""
     if isinstance(outputs, str):
         raise InputError("outputs must be a list with one item a step, or a dict by step number")
     if not isinstance(outputs, Mapping):
@@ -39,13 +39,16 @@ def as_records(steps: Sequence[Step], outputs: Outputs) -> list[StepRecord]:
     if strays := [number for number in outputs if str(number) not in by_number]:
         raise InputError(f"there is an output for step {strays[0]!r}, which the plan lacks")
     records = [_record(by_number[str(number)], output) for number, output in outputs.items()]
-    return sorted(records, key=lambda record: record.number)
+    ended = [record for record in records if record.state in ENDED]
+    return sorted(ended, key=lambda record: record.number)
 
 
 def _record(step: Step, output: Any) -> StepRecord:
     if isinstance(output, StepRecord):
         return output.as_logged() if isinstance(output, LiveRecord) else output
     fields = step.model_dump(include=set(Step.model_fields))
-    text = None if output is None or isinstance(output, BaseException) else as_text(output)
+    if output is None:
+        return StepRecord(**fields)
+    text = None if isinstance(output, BaseException) else as_text(output)
     error = repr(output) if isinstance(output, BaseException) else hidden_error(text or "")
     return StepRecord(**fields, state="failed" if error else "done", output=text, error=error)

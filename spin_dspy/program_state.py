@@ -1,20 +1,27 @@
 """Between a program in memory and its file."""
 
 import logging
+import os
 from typing import TYPE_CHECKING, TypeVar
 
+from spin_dspy.errors import InputError
 from spin_dspy.memory.embedded import EmbeddedMemory
+from spin_dspy.memory.store import Memory, open_memory
 from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.drafter import Drafter
 from spin_dspy.modules.planner import Planner, Repair
 from spin_dspy.modules.prompted import Prompted, PromptState
 from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import Simulator
 from spin_dspy.modules.starter import starter_planner
+from spin_dspy.modules.stopper import Stopper
 from spin_dspy.plan.agents import Agent
 from spin_dspy.program_file import ProgramFile
 
 if TYPE_CHECKING:
     from spin_dspy.program import Spin
+
+MEMORY_VARIABLE = "SPIN_DSPY_MEMORY"
 
 logger = logging.getLogger(__name__)
 Module = TypeVar("Module", bound=Prompted)
@@ -41,8 +48,9 @@ def snapshot(spin: "Spin") -> ProgramFile:
     )
 
 
-def restore(spin: "Spin", saved: ProgramFile) -> None:
-    drafter, stopper = spin.drafter, spin.stopper
+def restore(spin: "Spin", saved: ProgramFile, memory_url: str | None = None) -> None:
+    # New parts, since copies made by `with_settings` share the old ones.
+    drafter, stopper = spin.drafter, spin.stopper = Drafter(), Stopper()
     spin.origin, spin.settings = saved.origin, saved.settings
     spin.agents = [Agent(name, description) for name, description in saved.agents.items()]
     drafter.planner = _restored(Planner(), saved.planner) if saved.planner else starter_planner()
@@ -50,7 +58,17 @@ def restore(spin: "Spin", saved: ProgramFile) -> None:
     stopper.simulator = _restored(Simulator(), saved.simulator)
     stopper.critic = _restored(Critic(saved.paper_critic, saved.logprobs), saved.critic)
     stopper.rule, stopper.gate, stopper.output_gate = saved.rule, saved.gate, saved.output_gate
-    stopper.memory = EmbeddedMemory(saved.memory) if saved.memory else None
+    stopper.memory = _memory(saved, memory_url or os.environ.get(MEMORY_VARIABLE))
+
+
+def _memory(saved: ProgramFile, url: str | None) -> Memory | None:
+    if not (name := saved.origin.memory_name):
+        return EmbeddedMemory(saved.memory) if saved.memory else None
+    if not url:
+        raise InputError(f"this program's memory is in Postgres; set {MEMORY_VARIABLE} to the URL")
+    if not (memory := open_memory(url, name)):
+        raise InputError(f"that Postgres does not hold this program's memory, {name}")
+    return memory
 
 
 def _restored(module: Module, state: PromptState) -> Module:

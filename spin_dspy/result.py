@@ -1,10 +1,12 @@
 """What a call to the program returns."""
 
+import warnings
 from collections.abc import Collection, Sequence
 
 import dspy
 
 from spin_dspy.modules.stop_rule import Verdict
+from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.draw import mermaid, svg
 from spin_dspy.plan.graph import ancestors, renumber
 from spin_dspy.plan.steps import Plan, Step
@@ -16,6 +18,13 @@ def steps_to_keep(steps: Sequence[Step], kept: int, never_skip: Collection[str])
     names = {name.strip().casefold() for name in never_skip}
     protected = {step.number for step in steps if step.agent.casefold() in names}
     return {*range(1, kept + 1), *protected, *ancestors(steps, protected)}
+
+
+def warn_of_unknown(never_skip: Collection[str], agents: Sequence[Agent]) -> None:
+    known = {agent.name.casefold() for agent in agents}
+    for name in never_skip:
+        if name.strip().casefold() not in known:
+            warnings.warn(f"never_skip names {name!r}, which is none of the agents", stacklevel=2)
 
 
 class Result(dspy.Prediction):

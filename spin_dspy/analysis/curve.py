@@ -35,5 +35,6 @@ def curve_figure(
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside right center", frameon=False)
+    if axes.collections:
+        figure.legend(loc="outside right center", frameon=False)
     return figure

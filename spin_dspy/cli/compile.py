@@ -109,6 +109,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         memory=arguments.memory,
         base=arguments.base and load(arguments.base, memory=arguments.memory),
         hold_out=not arguments.fit_all,
+        never_skip=tuple(arguments.never_skip or ()),
     )
 
 
@@ -121,7 +122,8 @@ def _dry_run(runs: "list[Run]", options: Options, as_json: bool) -> int:
     else:
         say(
             f"At most {cost.calls:,} calls to {options.lm.model}, with about "
-            f"{cost.tokens_sent:,} tokens sent and {cost.tokens_received:,} received."
+            f"{cost.tokens_sent:,} tokens sent and {cost.tokens_received:,} received. "
+            f"Second tries may add calls, up to the budget of {options.budget:,}."
         )
     return 0
 
@@ -139,13 +141,11 @@ def compile_and_track(
     if arguments.baseline and (options.module != "critic" or not options.hold_out):
         raise InputError("--baseline compares cuts on test scenarios: drop --module and --fit-all")
     baseline = arguments.baseline and load(arguments.baseline, memory=options.memory)
-    _check_agents(arguments.never_skip or [], runs)
+    _check_agents(options.never_skip, runs)
     if calls := estimate(runs, options).calls:
         note(f"Compiling the {options.module} with at most {calls:,} calls to {options.lm.model}")
     with tracked(runs, options, traces=not arguments.no_traces) as tracker:
         compiled = compile_program(runs, options)
-        if arguments.never_skip:
-            compiled.program = compiled.program.with_settings(never_skip=arguments.never_skip)
         compiled.program.save(arguments.out)
         note(f"Wrote {arguments.out}. Logging to MLflow")
         if baseline and compiled.cuts:
@@ -155,7 +155,7 @@ def compile_and_track(
     return {"module": options.module, **compiled.summary(), **where}
 
 
-def _check_agents(names: list[str], runs: "list[Run]") -> None:
+def _check_agents(names: tuple[str, ...], runs: "list[Run]") -> None:
     logged = {step.agent for run in runs for step in run.steps} if names else set()
     for name in names:
         if name.strip().casefold() not in {agent.casefold() for agent in logged}:

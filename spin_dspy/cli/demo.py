@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("spin-demo.json"), help="default: spin-demo.json"
     )
-    parser.set_defaults(baseline=None, never_skip=None, no_traces=False)
+    parser.set_defaults(baseline=None, no_traces=False)
 
 
 def run(arguments: argparse.Namespace) -> int:

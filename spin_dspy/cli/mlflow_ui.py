@@ -12,7 +12,7 @@ from contextlib import suppress
 from urllib.parse import urlencode
 
 from spin_dspy.cli.output import note
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, without_login
 from spin_dspy.mlflow_store import tracking_uri
 from spin_dspy.optimizers.history import LoggedRun
 
@@ -25,7 +25,7 @@ def show_ui(runs: list[LoggedRun], port: int) -> None:
     page = "/#/compare-runs?" + urlencode({name: json.dumps(value) for name, value in ids.items()})
     store = tracking_uri()
     if store.startswith(("http://", "https://")):
-        _open(store.rstrip("/") + page)
+        _open(without_login(store).rstrip("/") + page)
         return
     if not 0 < port < 65536 or _listening(port):
         raise InputError(f"port {port} cannot be used; choose another with --port")

@@ -13,7 +13,7 @@ from spin_dspy.cli.options import add_model_arguments, at_least, model_from
 from spin_dspy.cli.output import note, print_json, print_table, say
 from spin_dspy.errors import InputError
 from spin_dspy.execution.journal import JOURNALS, find_journal
-from spin_dspy.execution.records import LiveRecord, clip
+from spin_dspy.execution.records import LiveRecord, cut_to
 from spin_dspy.execution.scheduler import Limits
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.agents import Agent
@@ -156,7 +156,7 @@ def _show_step(record: LiveRecord) -> None:
         "done": f"{record.tool}: {record.text}",
     }.get(record.state, record.error or "")
     # On one line, so that an output cannot pass for another step's.
-    line = " ".join(clip(detail, LINE_LENGTH).split())
+    line = " ".join(cut_to(detail, LINE_LENGTH).split())
     note(f"step {record.number}  {record.state:<7}  {line}")
 
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import SpinError
-from spin_dspy.execution.records import LiveRecord, as_text, clip
+from spin_dspy.execution.records import LiveRecord, as_text, cut_to
 from spin_dspy.plan.steps import Step
 
 MAX_ERROR = 2000
@@ -108,7 +108,7 @@ class Attempt:
         return self.record.changed(
             state="done" if error is None else "failed",
             output=output,
-            error=None if error is None else clip(error, MAX_ERROR),
+            error=None if error is None else cut_to(error, MAX_ERROR),
             seconds=time.monotonic() - self.started,
         )
 

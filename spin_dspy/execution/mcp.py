@@ -18,7 +18,7 @@ from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError, SpinError
 from spin_dspy.execution.attempt import BackgroundLoop, describe
 from spin_dspy.execution.mcp_config import Server, read_servers
-from spin_dspy.execution.records import as_text, clip
+from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.execution.tools import tool_agent
 from spin_dspy.files import MEGABYTE
 from spin_dspy.modules.tool import Tool
@@ -91,7 +91,7 @@ class _Connection:
                 if not self._ready.done():
                     log.seek(0)
                     last_words = log.read(MEGABYTE).strip().rpartition("\n")[2]
-                    said = f"; it said: {clip(last_words, 300)}" if last_words else ""
+                    said = f"; it said: {cut_to(last_words, 300)}" if last_words else ""
                     self._ready.set_exception(self._unusable(describe(error) + said))
 
     async def _connect(self, stack: AsyncExitStack, log: TextIO) -> Client:
@@ -143,7 +143,7 @@ class _Connection:
         text = _text_of(result)
         if failure := hidden_error(text) or (result.is_error and (text or "the tool failed")):
             raise SpinError(self._server.redact(failure))
-        return clip(text, MAX_OUTPUT)
+        return cut_to(text, MAX_OUTPUT)
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

@@ -24,7 +24,7 @@ def as_text(value: Any) -> str:
         return repr(value)
 
 
-def clip(text: str, limit: int) -> str:
+def cut_to(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     return f"{text[:limit]} [cut: {len(text):,} characters in all]"

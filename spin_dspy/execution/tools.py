@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spin_dspy.errors import SpinError
-from spin_dspy.execution.records import as_text, clip
+from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.modules.tool import Tool
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import NO_TOOL, Step
@@ -62,7 +62,7 @@ def tool_agent(name: str, description: str | None, tools: Sequence[Tool]) -> Age
     summaries = (f"{tool.name}: {tool.description.strip().partition(chr(10))[0]}" for tool in tools)
     return Agent(
         name,
-        clip(" ".join((description or " ".join(summaries)).split()), MAX_DESCRIPTION),
+        cut_to(" ".join((description or " ".join(summaries)).split()), MAX_DESCRIPTION),
         ToolCaller(tools),
         side_effects=not all(tool.read_only for tool in tools),
         tools={tool.name: tool.schema for tool in tools},

@@ -6,7 +6,7 @@ from typing import Any
 
 import mlflow
 
-from spin_dspy.execution.records import LiveRecord, LiveRun, clip
+from spin_dspy.execution.records import LiveRecord, LiveRun, cut_to
 
 MAX_OUTPUT = 10_000
 
@@ -26,7 +26,7 @@ class Trace:
             )
         if record.state != "running":
             self._open.pop(record.number).end(
-                outputs={"output": clip(record.text, MAX_OUTPUT), "error": record.error},
+                outputs={"output": cut_to(record.text, MAX_OUTPUT), "error": record.error},
                 attributes={"state": record.state, "tool": record.tool, "args": record.args},
                 status="ERROR" if record.state == "failed" else "OK",
             )

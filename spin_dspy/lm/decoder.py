@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from spin_dspy.errors import ModelError
+from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.hub import fetch
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -84,7 +85,7 @@ class Decoder:
     ) -> Generation:
         prompt = self._chat(messages)
         if len(prompt) + max_tokens > self.context:
-            raise ModelError(
+            raise BadReply(
                 f"a prompt of {len(prompt)} tokens is too long for the embedded model; "
                 "shorten it, or choose a larger model with --lm"
             )

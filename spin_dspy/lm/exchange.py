@@ -10,7 +10,7 @@ from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob
 from dspy.lm15 import Usage as TokenUsage
 from dspy.utils.exceptions import LMError, LMInvalidRequestError, LMTimeoutError
 
-from spin_dspy.errors import ModelError
+from spin_dspy.errors import ModelError, without_login
 from spin_dspy.lm.usage import Usage, active_meters
 
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -25,7 +25,7 @@ def without_secrets(text: str, lm: Any) -> str:
     for name, value in (*os.environ.items(), *lm.kwargs.items()):
         if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= 8:
             text = text.replace(value, "[hidden]")
-    return re.sub(r"://[^/\s@]+@", "://", text)
+    return without_login(text)
 
 
 def as_outage(error: Exception, lm: Any) -> ModelError:

@@ -2,13 +2,15 @@
 
 import logging
 import os
+from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
 import dspy
+from dspy.lm15 import Request, Response
 from pydantic import BaseModel
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import ModelError
 from spin_dspy.lm.models import API_BASE_VARIABLE, choose_model
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -30,13 +32,24 @@ class ModelIdentity(BaseModel):
 
     def connect(self) -> dspy.LM:
         """A file must not be able to send its reader's key and queries to a host of its choice."""
-        if self.api_base is None or API_BASE_VARIABLE in os.environ:
+        if self.api_base is None:
             return choose_model(self.name)
-        if urlsplit(self.api_base).hostname in _LOOPBACK:
-            return choose_model(self.name, self.api_base)
-        raise InputError(
-            f"this program was compiled on {self.name} at {self.api_base}. To call that server, "
-            f"set {API_BASE_VARIABLE} to its address; or pass another model as lm"
+        local = urlsplit(self.api_base).hostname in _LOOPBACK
+        if base := os.environ.get(API_BASE_VARIABLE) or (self.api_base if local else None):
+            return choose_model(self.name, base)
+        return dspy.LM(self.name, engine=_Unconnected(self), cache=False, num_retries=0)
+
+
+@dataclass(frozen=True)
+class _Unconnected:
+    """Fails only when called, since a gate often cuts with no model."""
+
+    model: ModelIdentity
+
+    def complete(self, request: Request) -> Response:
+        raise ModelError(
+            f"this program was compiled on {self.model.name} at {self.model.api_base}. To call "
+            f"that server, set {API_BASE_VARIABLE} to its address; or pass another model as lm"
         )
 
 

@@ -33,20 +33,23 @@ def choose_model(
     if name in (EMBEDDED, MODEL_NAME):
         return dspy.LM(MODEL_NAME, engine=EmbeddedEngine(), cache=cache, num_retries=0)
     options: dict[str, Any] = {"cache": cache, "timeout": timeout}
-    if api_base := api_base or os.environ.get(API_BASE_VARIABLE):
+    # The environment's server and key are for self-hosted models, and never go to a provider.
+    if "/" not in name or name.startswith("hosted_vllm/"):
+        api_base = api_base or os.environ.get(API_BASE_VARIABLE)
+    if api_base:
         if not api_base.startswith(("http://", "https://")):
             raise InputError("the API base must start with http:// or https://")
         name = name if "/" in name else f"hosted_vllm/{name}"
         # `openai/` would otherwise post to /responses, which most servers lack.
         options |= {"api_base": api_base, "model_type": "chat"}
-        if name.startswith("openai/") and "OPENAI_API_KEY" not in os.environ:
+        if key := os.environ.get(API_KEY_VARIABLE):
+            options["api_key"] = key
+        elif name.startswith("openai/") and "OPENAI_API_KEY" not in os.environ:
             options["api_key"] = "none"
     elif "/" not in name:
         raise InputError(
             f"unknown model {name!r}: use {EMBEDDED}, PROVIDER/MODEL, or a name with --api-base"
         )
-    if key := os.environ.get(API_KEY_VARIABLE):
-        options["api_key"] = key
     try:
         lm = dspy.LM(name, **options)
     except (LMError, ValueError) as error:

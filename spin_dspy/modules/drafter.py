@@ -5,14 +5,18 @@ from collections.abc import Sequence
 import dspy
 
 from spin_dspy.errors import InputError, ModelError
-from spin_dspy.modules.planner import DRAFT_CHARACTERS, Planner, Repair
+from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.modules.planner import EMBEDDED_STEPS, Planner, Repair
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan, Problem
-from spin_dspy.plan.steps import Plan
-from spin_dspy.plan.text import dialect_of, render
+from spin_dspy.plan.steps import Change, Plan
+from spin_dspy.plan.text import dialect_of, read_steps, render
 
 PROBLEMS_SHOWN = 12
+DRAFT_CHARACTERS = 12_000
+REWRITTEN = Change("REWRITTEN", "a model rewrote the draft, so the steps may differ")
+TOO_LONG = Problem("REPAIR_FAILED", f"repair reads at most {DRAFT_CHARACTERS:,} characters")
 
 
 def list_problems(problems: Sequence[Problem]) -> str:
@@ -36,15 +40,19 @@ class Drafter(dspy.Module):
             raise InputError(f"the draft must be a plan's text, not a {type(draft).__name__}")
         plan, left = self._settle(query, agents, draft, repairs)
         if left < repairs:  # the model wrote it, in whichever dialect it liked
-            plan = plan.model_copy(update={"dialect": dialect_of(draft)})
+            changes = [REWRITTEN, *plan.changes]
+            plan = plan.model_copy(update={"dialect": dialect_of(draft), "changes": changes})
         return plan, left
 
     def revise(
         self, query: str, agents: Sequence[Agent], plan: Plan, feedback: str, repairs: int
     ) -> tuple[Plan, int]:
-        text = self.repair(query, agents, render(plan), feedback).plan
+        if len(draft := render(plan)) > DRAFT_CHARACTERS:
+            raise InvalidPlan([TOO_LONG])
+        text = self.repair(query, agents, draft, feedback).plan
         revised, left = self._settle(query, agents, text, repairs - 1)
-        return plan.model_copy(update={"steps": revised.steps, "changes": revised.changes}), left
+        changes = [REWRITTEN, *revised.changes]
+        return plan.model_copy(update={"steps": revised.steps, "changes": changes}), left
 
     def _settle(
         self, query: str, agents: Sequence[Agent], text: str, repairs: int
@@ -53,12 +61,25 @@ class Drafter(dspy.Module):
             try:
                 return mend(text, agents), repairs
             except InvalidPlan as invalid:
-                # A model that saw only the start of a draft would drop its later steps.
-                if not repairs or len(text) > DRAFT_CHARACTERS:
+                if not repairs:
                     raise
+                if obstacle := _obstacle_to_repair(text):
+                    raise InvalidPlan([*invalid.problems, obstacle]) from None
                 try:
                     text = self.repair(query, agents, text, list_problems(invalid.problems)).plan
                 except ModelError as error:
                     failure = Problem("REPAIR_FAILED", str(error))
                     raise InvalidPlan([failure, *invalid.problems]) from error
                 repairs -= 1
+
+
+def _obstacle_to_repair(draft: str) -> Problem | None:
+    """A rewrite that could not hold the whole draft would lose steps without a word."""
+    if len(draft) > DRAFT_CHARACTERS:
+        return TOO_LONG
+    if is_embedded(dspy.settings.lm):
+        steps = read_steps(draft)
+        if len({step.task for step in steps}) > EMBEDDED_STEPS or any(s.tool for s in steps):
+            limit = f"at most {EMBEDDED_STEPS} steps, with no tools"
+            return Problem("REPAIR_FAILED", f"the embedded model repairs {limit}; use another")
+    return None

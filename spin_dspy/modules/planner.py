@@ -12,7 +12,6 @@ from spin_dspy.plan.agents import Agent
 from spin_dspy.signatures.planning import PLAN_FORMAT, RepairPlan, WritePlan
 
 EMBEDDED_STEPS = 6
-DRAFT_CHARACTERS = 12_000
 _DEMO_AGENT = re.compile(r"^#Agent\d+: (.+)$", re.MULTILINE)
 
 
@@ -87,5 +86,5 @@ class Repair(PlanWriter):
         problems: str,
         scenario: str | None = None,
     ) -> dspy.Prediction:
-        inputs = {"query": query, "draft": draft[:DRAFT_CHARACTERS], "problems": problems}
+        inputs = {"query": query, "draft": draft, "problems": problems}
         return self.write(inputs, agents, scenario)

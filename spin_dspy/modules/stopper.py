@@ -10,8 +10,9 @@ from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError
 from spin_dspy.memory.store import Memory
 from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.gate.evidence import finished_prefix, looks_like_a_miss
 from spin_dspy.modules.gate.gate import Gate
-from spin_dspy.modules.gate.outputs import OutputGate, looks_like_a_miss
+from spin_dspy.modules.gate.outputs import OutputGate
 from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import Simulator, list_similar, nearest_outcome, recall
 from spin_dspy.modules.stop_rule import StopRule, Verdict
@@ -103,16 +104,16 @@ class Stopper(dspy.Module):
         self, query: str, steps: Sequence[Step], records: Sequence[StepRecord], settings: Settings
     ) -> Verdict:
         """Judge real outputs. `records` are the finished steps."""
-        kept = _finished_prefix(records)
+        done = finished_prefix(steps, records)
+        kept = len(done)
         if not kept or not settings.criticise:
             return Verdict(kept, False, "gate", "nothing to judge yet")
         if self.gate and self.output_gate and settings.use_gate:
             stop, probability, reason = self.output_gate.judge(self.gate, query, steps, records)
             return Verdict(kept, stop, "gate", reason, probability)
-        last = next(record for record in records if record.number == kept)
-        if looks_like_a_miss(last):
-            return Verdict(kept, False, "gate", f"step {kept} did not give what it was asked for")
-        outcome = clip(last.output or "", REAL_OUTPUT_CHARACTERS)
+        if misses := [record.number for record in done if looks_like_a_miss(record)]:
+            return Verdict(kept, False, "gate", f"step {misses[-1]} gave no result")
+        outcome = clip(done[-1].output or "", REAL_OUTPUT_CHARACTERS)
         if not self.gated(settings):
             return self.consult(query, steps, kept, settings, outcome)
         if kept == len(steps):
@@ -160,9 +161,3 @@ def _gate_verdict(kept: int, score: float, threshold: float) -> Verdict:
     finding = "the later steps are not needed" if stop else "a later step may be needed"
     detail = f"score {score:.3f}, threshold {threshold:.3f}"
     return Verdict(kept, stop, "gate", f"{finding} ({detail})", score)
-
-
-def _finished_prefix(records: Sequence[StepRecord]) -> int:
-    """Parallel steps finish in any order. This is how many have finished without a gap."""
-    finished = {record.number for record in records}
-    return next(number for number in range(len(finished) + 1) if number + 1 not in finished)

@@ -1,6 +1,6 @@
 import pytest
 
-from spin_dspy.modules.gate.outputs import looks_like_a_miss
+from spin_dspy.modules.gate.evidence import looks_like_a_miss
 from support.gate_runs import APOLOGY, plant_run, record
 
 MISSES = [

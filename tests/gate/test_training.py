@@ -9,9 +9,6 @@ from spin_dspy.errors import InputError
 from spin_dspy.optimizers import gate_examples
 from spin_dspy.optimizers.gate_training import (
     GateTrainer,
-    fit_gate,
-    fit_output_gate,
-    out_of_fold,
     output_gate_from,
     score,
 )
@@ -32,12 +29,12 @@ def test_nothing_of_a_held_out_scenario_reaches_the_gate():
         replace(run, outcome=Outcome(3)) if run.scenario in held_out else run for run in runs
     ]
     assert GateTrainer(runs).fit(held_out) == GateTrainer(relabelled).fit(held_out)
-    assert fit_gate(runs).scorer != fit_gate(relabelled).scorer
+    assert GateTrainer(runs).fit().scorer != GateTrainer(relabelled).fit().scorer
 
 
 def test_the_order_of_the_logs_does_not_change_the_scorer():
     runs = plant_runs()[:9]
-    assert fit_gate(runs).scorer == fit_gate(runs[::-1]).scorer
+    assert GateTrainer(runs).fit().scorer == GateTrainer(runs[::-1]).fit().scorer
 
 
 def test_a_variation_keeps_a_label_that_follows_from_the_logged_one():
@@ -61,7 +58,7 @@ def test_a_variation_keeps_a_label_that_follows_from_the_logged_one():
 )
 def test_labels_that_teach_nothing_are_refused(runs, cause):
     with pytest.raises(InputError, match=cause):
-        out_of_fold(runs)
+        GateTrainer(runs)
 
 
 def test_a_sample_of_large_logs_spreads_over_scenarios_and_prefers_uncut_plans(monkeypatch):
@@ -77,7 +74,7 @@ def test_a_sample_of_large_logs_spreads_over_scenarios_and_prefers_uncut_plans(m
 
 
 def test_the_output_gate_needs_enough_answers():
-    assert fit_output_gate(plant_runs()[:20]) is None
+    assert output_gate_from(GateTrainer(plant_runs()[:20]).out_of_fold()) is None
 
 
 def test_the_output_gate_never_reads_a_grade(scored):
@@ -91,7 +88,7 @@ def test_the_output_gate_never_reads_a_grade(scored):
 
 def test_on_real_plans_the_gate_ranks_new_scenarios_and_knows_a_new_domain(shared):
     runs = read_logs(shared / "assetopsbench" / "plan" / "[BASE]Model_22").runs
-    gate = fit_gate([run for run in runs if fold_of(run.scenario, 3)])
+    gate = GateTrainer([run for run in runs if fold_of(run.scenario, 3)]).fit()
     new = [score(gate, run) for run in runs if not fold_of(run.scenario, 3)]
     assert auc([each.run for each in new], [each.scores for each in new]) > 0.9
     assert sum(each.unfamiliar for each in new) <= 0.1 * len(new)

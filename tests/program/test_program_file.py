@@ -67,5 +67,22 @@ def test_a_file_cannot_point_its_reader_at_another_host():
     lm = choose_model("m", "https://user:password@models.invalid/v1?key=abc")
     identity = ModelIdentity.of(lm)
     assert identity.api_base == "https://models.invalid/v1"
-    with pytest.raises(spin_dspy.InputError, match="set SPIN_DSPY_API_BASE"):
-        identity.connect()
+    spin = spin_dspy.load()
+    spin.origin.model = identity
+    assert spin(query=UNFAMILIAR, draft=plan_text("Find the sonnets")).steps
+    with pytest.raises(spin_dspy.ModelError, match="set SPIN_DSPY_API_BASE"):
+        spin(query=UNFAMILIAR)
+
+
+def test_the_environments_server_and_key_are_not_used_for_a_provider(monkeypatch):
+    monkeypatch.setenv("SPIN_DSPY_API_BASE", "http://127.0.0.1:1/v1")
+    monkeypatch.setenv("SPIN_DSPY_API_KEY", "ours")
+    assert choose_model("hosted_vllm/m").kwargs["api_key"] == "ours"
+    assert not choose_model("openai/m").kwargs.keys() & {"api_key", "api_base"}
+
+
+def test_loading_into_a_copy_leaves_the_original_alone():
+    spin_dspy.Spin().save("plain.json")
+    spin = spin_dspy.load()
+    spin.with_settings().load("plain.json")
+    assert spin.stopper.gate is not None

@@ -60,6 +60,13 @@ def test_repair_gets_the_problems_and_the_dialect_is_kept():
     result = spin(query=QUERY, draft=FAULTY.replace("#Agent", "#Server"))
     assert all("AGENT_UNKNOWN" in call["problems"] for call in calls[:2])
     assert "#Server2" in result.text
+    assert result.plan.changes[0].code == "REWRITTEN"
+
+
+def test_the_embedded_model_is_not_given_a_draft_that_it_would_shorten():
+    draft = plan_text(*(f"Fetch part {n}" for n in range(8)), ("Weigh them", "Someone Else"))
+    with pytest.raises(spin_dspy.InvalidPlan, match=r"AGENT_UNKNOWN.*at most 6 steps"):
+        spin_dspy.load()(query=QUERY, draft=draft)
 
 
 def test_past_the_budget_no_plan_is_returned():
@@ -126,7 +133,14 @@ def test_should_stop_shows_the_critic_real_outputs_and_never_stops_on_an_error()
     spin, _ = spin_with(answering(lambda inputs: "900" in inputs["outcome"]))
     plan = spin_dspy.mend(THREE)
     assert spin.should_stop(query=QUERY, plan=plan, outputs=["Kiln 2", {"heat": 900}]) is True
-    for outputs in ([], ["Kiln 2"], ["Kiln 2", '{"error": "code 900"}'], {2: "900 C"}):
+    for outputs in (
+        [],
+        ["Kiln 2"],
+        ["Kiln 2", '{"error": "code 900"}'],
+        {2: "900 C"},
+        [None, "900 C"],
+        [OSError(), "900 C"],
+    ):
         assert spin.should_stop(query=QUERY, plan=THREE, outputs=outputs) is False
     with pytest.raises(spin_dspy.InputError, match="step 7"):
         spin.should_stop(query=QUERY, plan=plan, outputs={7: "900 C"})

@@ -20,8 +20,6 @@ from spin_dspy.modules.gate.numbers import Numbers, Vector, probability
 from spin_dspy.plan.graph import descendants
 from spin_dspy.plan.steps import Step
 
-__all__ = ["AnswerScorer", "Judgement", "OutputGate", "looks_like_a_miss"]
-
 SAME_WORK = 0.5  # the cosine between two tasks above which one may stand in for the other
 UNLIKELY = 0.25  # below this probability, the answer that the plan promised has not arrived
 
