@@ -8,7 +8,7 @@ from spin_dspy.cli.options import add_model_arguments, model_from
 from spin_dspy.cli.output import note, print_json, say
 from spin_dspy.optimizers.options import Options
 
-CALLS = 300
+CALLS = 220
 NEW_QUERY = "Which failure modes should we watch for on the Whey Pump, and is any work open on it?"
 
 
