@@ -23,6 +23,8 @@ from spin_dspy.optimizers.report import Compiled, Trial
 
 REGISTERED_MODEL = "spin-dspy"
 TRACES_PER_VARIANT = 20
+# Left to itself, MLflow often draws several variants in one colour.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#999999")
 
 
 class Tracker:
@@ -36,8 +38,8 @@ class Tracker:
         import mlflow
 
         with store_errors():
-            for trial in compiled.trials:
-                self._log_trial(trial, chosen=trial.variant.name == compiled.chosen)
+            for trial, colour in zip(compiled.trials, COLOURS, strict=False):
+                self._log_trial(trial, colour, chosen=trial.variant.name == compiled.chosen)
             mlflow.set_tag("chosen", compiled.chosen)
             mlflow.log_dict(compiled.program.dump_state(), PROGRAM_ARTIFACT)
             mlflow.log_metrics({**asdict(compiled.usage), "seconds": compiled.seconds})
@@ -61,11 +63,11 @@ class Tracker:
             version = client.create_model_version(REGISTERED_MODEL, source, self.run_id)
         return f"models:/{REGISTERED_MODEL}/{version.version}"
 
-    def _log_trial(self, trial: Trial, chosen: bool) -> None:
+    def _log_trial(self, trial: Trial, colour: str, chosen: bool) -> None:
         import mlflow
 
         variant, state = trial.variant, trial.variant.module.state()
-        tags = {KIND_TAG: "variant", "chosen": str(chosen).lower()}
+        tags = {KIND_TAG: "variant", "chosen": str(chosen).lower(), "mlflow.runColor": colour}
         with mlflow.start_run(run_name=variant.name, nested=True, tags=tags) as run:
             mlflow.log_params({**self.params, "optimizer": variant.name, **variant.settings})
             usage = sum((call.usage for call in trial.calls), variant.usage)

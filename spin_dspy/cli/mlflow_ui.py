@@ -1,6 +1,5 @@
 """Opening MLflow's UI on a comparison of runs."""
 
-import json
 import os
 import signal
 import socket
@@ -9,7 +8,7 @@ import sys
 import time
 import webbrowser
 from contextlib import suppress
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 from spin_dspy.cli.output import note
 from spin_dspy.errors import InputError, without_login
@@ -21,8 +20,7 @@ HOST = "127.0.0.1"
 
 def show_ui(runs: list[LoggedRun], port: int) -> None:
     """A tracking server has its own UI. For a local store, serve one until Ctrl-C."""
-    ids = {"runs": [run.run_id for run in runs], "experiments": [runs[0].experiment_id]}
-    page = "/#/compare-runs?" + urlencode({name: json.dumps(value) for name, value in ids.items()})
+    page = _charts_of(runs)
     store = tracking_uri()
     if store.startswith(("http://", "https://")):
         _open(without_login(store).rstrip("/") + page)
@@ -46,6 +44,13 @@ def show_ui(runs: list[LoggedRun], port: int) -> None:
                 server.wait()
         finally:
             server.send_signal(signal.SIGTERM)
+
+
+def _charts_of(runs: list[LoggedRun]) -> str:
+    """Not MLflow's comparison page, whose metric names do not scroll with their values."""
+    ids = ", ".join(f"'{run.run_id}'" for run in runs)
+    view = {"searchFilter": f"attributes.run_id IN ({ids})", "compareRunsMode": "CHART"}
+    return f"/#/experiments/{runs[0].experiment_id}/runs?{urlencode(view, quote_via=quote)}"
 
 
 def _listening(port: int) -> bool:
