@@ -43,8 +43,8 @@ def compile_program(runs: Sequence[Run], options: Options) -> Compiled:
             compiled = compile_module(splits, _base(options), options)
     except BudgetSpent as error:
         raise BudgetSpent(
-            f"{error}, as many replies needed a second try. Raise --max-calls; "
-            "the calls made so far are not paid for again"
+            f"{error}, as many replies needed a second try. Try fewer optimizers, or a model "
+            "that keeps to the format; good replies are not paid for again"
         ) from None
     require_health(meter)
     sizes = {name: len({run.scenario for run in part}) for name, part in splits._asdict().items()}

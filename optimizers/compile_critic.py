@@ -101,13 +101,17 @@ class Contest:
         self.gate = {id(run): row for run, row in scored}
 
     def run(self) -> Compiled:
-        candidates = {variant.name: self._validate(variant) for variant in self._variants()}
+        variants, meter = self._variants(), active_meters()[-1]
+        validation = self.work.validation_at(meter.calls_per_answer)
+        candidates = {variant.name: self._validate(variant, validation) for variant in variants}
         best = max(candidates.values(), key=lambda c: (c.score, c.score_alone, c.auc or 0))
         name = best.variant.name
         logger.info("Chose %s on validation", name)
         candidates[name] = chosen = replace(best, rule=self._calibrate(best))
 
-        test = self.work.test
+        test = self.work.test_within(
+            self.options.budget - meter.usage.calls, meter.calls_per_answer
+        )
         gate = _gate_cuts(self.spin, test) if self.options.gate else None
         held_out = HeldOut(test, (gate and gate.scores) or cascade.no_gate(test), self.scorer)
         table: list[Row] = []
@@ -135,8 +139,7 @@ class Contest:
     def _gate_rows(self, runs: list[Run]) -> list[list[float]]:
         return [self.gate[id(run)] for run in runs]
 
-    def _validate(self, variant: Variant) -> Candidate:
-        runs = self.work.validation
+    def _validate(self, variant: Variant, runs: list[Run]) -> Candidate:
         logger.info("Scoring %s on %d validation plans", variant.name, len(runs))
         self.scorer.ask(variant, all_prefixes(runs), "validation")
         if all(call.prediction is None for call in self.scorer.calls(variant)):

@@ -43,6 +43,24 @@ class Workload:
     test: list[Run]
     calibration_prefixes: int
     calls_per_verdict: int
+    calls_per_test_prefix: int
+
+    def validation_at(self, calls_per_answer: float) -> list[Run]:
+        """Fewer plans for a model that often needs a second try."""
+        prefixes = sum(map(cut_points, self.validation))
+        fewer = affordable(self.validation, cut_points, int(prefixes / calls_per_answer))
+        return fewer if any(map(cut_points, fewer)) else self.validation
+
+    def test_within(self, calls_left: int, calls_per_answer: float) -> list[Run]:
+        """The test comes last, so it is what gives way once second tries have eaten the budget."""
+        if calls_per_answer == 1:
+            return self.test
+        cost = self.calls_per_test_prefix * min(calls_per_answer * 1.1, 2)
+        return affordable(self.test, cut_points, int(calls_left / cost))
+
+
+def cut_points(run: Run) -> int:
+    return len(run.steps) - 1
 
 
 def simulator_mode(options: Options) -> str:
@@ -81,17 +99,16 @@ def plan_workload(splits: Splits, known: list[Run], options: Options) -> Workloa
     cost = len(options.variants) + simulating
     sizes = share_out(options, cost, cost + ablating, calibration)
 
-    def prefixes(run: Run) -> int:
-        return len(run.steps) - 1
-
     in_validation = {run.scenario for run in splits.validation}
     candidates = uncut([run for run in known if run.scenario in in_validation])
-    validation = affordable(candidates, prefixes, sizes.validation)
+    validation = affordable(candidates, cut_points, sizes.validation)
     for part, runs in (("training", splits.train), ("validation", validation)):
-        if not any(map(prefixes, runs)):
+        if not any(map(cut_points, runs)):
             raise InputError(f"no {part} scenario has a plan of two steps or more: add more logs")
-    test = affordable(held_out_runs(splits), prefixes, sizes.test)
-    return Workload(validation, test, sizes.calibration // per_verdict, per_verdict)
+    test = affordable(held_out_runs(splits), cut_points, sizes.test)
+    return Workload(
+        validation, test, sizes.calibration // per_verdict, per_verdict, cost + ablating
+    )
 
 
 def fill_memory(runs: list[Run], url: str | None) -> tuple[Memory, str | None]:

@@ -9,11 +9,15 @@ from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import question_key
 from spin_dspy.errors import InputError
 from spin_dspy.lm.usage import Usage, metered
+from spin_dspy.modules.gate.features import embed_ahead
+from spin_dspy.modules.gate.gate import MAX_STEPS
 from spin_dspy.optimizers.calls import call_module, map_with_progress
 from spin_dspy.optimizers.evidence import Cuts, Row
 from spin_dspy.optimizers.gate_training import score
 from spin_dspy.optimizers.measures import measure, paired_intervals
 from spin_dspy.program import Spin
+
+EMBEDDED_AHEAD = 2000  # runs; the texts of many more would not fit the cache of embeddings
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +47,7 @@ def gate_scores(spin: Spin, runs: Sequence[Run]) -> list[list[float]]:
     """The gate does not speak for an unfamiliar plan, whose prefixes therefore score 0."""
     gate = spin.stopper.gate
     assert gate is not None
+    embed_ahead((run.query, run.steps[:MAX_STEPS]) for run in runs[:EMBEDDED_AHEAD])
     return [score(gate, run).trusted_scores for run in runs]
 
 

@@ -10,9 +10,11 @@ from spin_dspy.data.splits import fold_of
 from spin_dspy.modules.gate.evidence import describe_outputs, looks_like_a_miss
 from spin_dspy.modules.gate.gate import MAX_STEPS
 from spin_dspy.modules.gate.outputs import AnswerScorer
+from spin_dspy.optimizers.budget import shuffled_by_scenario
 from spin_dspy.optimizers.calibration import lowest_safe_threshold, scenarios_needed
 
 FOLDS = 5
+MOST_RUNS = 500  # outputs are long, and embedding them is the slow part of a compile
 INVERSE_PENALTY = 3.0
 
 
@@ -28,6 +30,9 @@ def fit_answer_scorer(
         for run, row in zip(runs, scores, strict=True)
         if run.answer_judged and len(run.steps) <= MAX_STEPS
     ]
+    if len(executed) > MOST_RUNS:
+        taken = {id(run) for run in shuffled_by_scenario(run for run, _ in executed)[:MOST_RUNS]}
+        executed = [(run, row) for run, row in executed if id(run) in taken]
     calibrating = _calibrating(executed)
     if len({run.scenario for run, _ in calibrating}) < scenarios_needed(risk):
         return None

@@ -52,7 +52,7 @@ class SpinAdapter(dspy.Adapter):
         demos: list[Values],
         inputs: Values,
     ) -> list[Values]:
-        for adapter, options in _attempts(lm, dict(lm_kwargs), signature):
+        for tried, (adapter, options) in enumerate(_attempts(lm, dict(lm_kwargs), signature)):
             exchange = Exchange(lm)
             try:
                 outputs = adapter(exchange, options, signature, demos, inputs)
@@ -70,6 +70,7 @@ class SpinAdapter(dspy.Adapter):
                 exchange.keep()
                 for meter in active_meters():
                     meter.answered += 1
+                    meter.second_tries += tried
                 return outputs
         for meter in active_meters():
             meter.bad_replies.append(bad_reply)

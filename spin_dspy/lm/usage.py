@@ -40,6 +40,7 @@ class Meter:
         self.strict = strict
         self.outage: ModelError | None = None
         self.answered = 0
+        self.second_tries = 0  # that were then answered
         self.bad_replies: list[ModelError] = []
         self.last_exchange: tuple[list[dict[str, str]], str] | None = None
         self._lock = threading.Lock()
@@ -51,6 +52,10 @@ class Meter:
             if self.max_calls is not None and self.usage.calls >= self.max_calls:
                 raise BudgetSpent(f"the budget of {self.max_calls} model calls is spent")
             self.usage += Usage(calls=1)
+
+    @property
+    def calls_per_answer(self) -> float:
+        return 1 + self.second_tries / max(self.answered, 1)
 
     def add(self, usage: Usage) -> None:
         with self._lock:

@@ -28,7 +28,7 @@ BUILD_INDEX = """
     SET LOCAL maintenance_work_mem = '512MB';
     SET LOCAL max_parallel_maintenance_workers = 0;  -- containers have little shared memory
     CREATE INDEX {index} ON {texts} USING hnsw (embedding vector_ip_ops)
-        WITH (m = 16, ef_construction = 100)
+        WITH (m = 32, ef_construction = 200)
 """
 _SEARCH = """
     SELECT step FROM ({candidates}) AS near

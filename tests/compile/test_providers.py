@@ -67,6 +67,14 @@ def test_passing_faults_are_retried(compile_on):
     assert summary["variants"]["labeled"]["validation_auc"] == 1
 
 
+def test_a_model_that_always_needs_a_second_try_still_fits_the_budget(compile_on):
+    with model_server(KNOWING, lambda number: "declines" if number % 2 else None) as server:
+        status, summary, _ = compile_on(server, *QUICK[:-1], "400")
+    assert status == 0
+    assert summary["test_runs"]
+    assert len(server.requests) <= 400
+
+
 def test_an_interrupted_compile_resumes_without_paying_again(compile_on):
     with model_server(KNOWING, lambda number: 401 if number == 60 else None) as server:
         assert compile_on(server, *QUICK)[0] == 3
