@@ -7,7 +7,7 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError, LMError
 
 from spin_dspy.errors import ModelError
-from spin_dspy.lm.compact import CompactAdapter, reply_schema
+from spin_dspy.lm.compact import CompactAdapter, fields_schema, reply_schema
 from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.lm.exchange import BadReply, Exchange, as_outage
 from spin_dspy.lm.usage import active_meters
@@ -20,12 +20,16 @@ def _has_free_form_output(signature: type[dspy.Signature]) -> bool:
     return any("dict" in str(field.annotation) for field in signature.output_fields.values())
 
 
+def _held_to(schema: Values) -> Values:
+    form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    return {"response_format": form}
+
+
 def _attempts(lm: dspy.BaseLM, options: Values, signature: type[dspy.Signature]) -> list[Attempt]:
     needed = options.pop("needed_fields", None)
     if is_embedded(lm):
         schema = reply_schema(signature, needed or list(signature.output_fields))
-        form = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-        return [(CompactAdapter(), {**options, "response_format": form})]
+        return [(CompactAdapter(), options | _held_to(schema))]
     # XML would turn the numbers and lists in tool arguments into text.
     first = (
         dspy.JSONAdapter()
@@ -33,8 +37,11 @@ def _attempts(lm: dspy.BaseLM, options: Values, signature: type[dspy.Signature])
         else dspy.XMLAdapter(use_json_adapter_fallback=False)
     )
     limit = options.get("max_tokens") or lm.kwargs.get("max_tokens")
-    roomier = {"max_tokens": 2 * limit} if limit else {}
-    return [(first, options), (dspy.JSONAdapter(), {**options, **roomier})]
+    second = options | ({"max_tokens": 2 * limit} if limit else {})
+    if lm.kwargs.get("api_base"):
+        # vLLM, llama.cpp and Ollama can enforce a schema, but DSPy does not know that they can.
+        second |= _held_to(fields_schema(signature, list(signature.output_fields)))
+    return [(first, options), (dspy.JSONAdapter(), second)]
 
 
 class SpinAdapter(dspy.Adapter):

@@ -36,13 +36,17 @@ def _text_field(signature: type[dspy.Signature]) -> tuple[str, str] | None:
     return (name, pattern) if pattern and not others else None
 
 
-def reply_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str, Any]:
-    if text_field := _text_field(signature):
-        return {"type": "string", "pattern": text_field[1]}
+def fields_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {
         name: (signature.output_fields[name].rebuild_annotation(), ...) for name in names
     }
-    return bounded(pydantic.create_model("Reply", **fields).model_json_schema())
+    return pydantic.create_model("Reply", **fields).model_json_schema()
+
+
+def reply_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str, Any]:
+    if text_field := _text_field(signature):
+        return {"type": "string", "pattern": text_field[1]}
+    return bounded(fields_schema(signature, names))
 
 
 def _as_json(value: Any) -> str:

@@ -28,7 +28,7 @@ from spin_dspy.memory import postgres_schema as schema
 WAIT_SECONDS = 10
 MAX_CONNECTIONS = 8
 MAX_NAME = 200
-SEARCH_BREADTH = 400  # pgvector's hnsw.ef_search
+SEARCH_BREADTH = 1000  # pgvector's hnsw.ef_search
 SPARE_CANDIDATES = 20  # to stand in for those of an excluded scenario
 EMBEDDING_CHUNK = 2048
 

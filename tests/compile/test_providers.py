@@ -72,6 +72,7 @@ def test_a_model_that_always_needs_a_second_try_still_fits_the_budget(compile_on
         status, summary, _ = compile_on(server, *QUICK[:-1], "400")
     assert status == 0
     assert summary["test_runs"]
+    assert "can_answer_now" in str(server.requests[1]["response_format"])
     assert len(server.requests) <= 400
 
 
