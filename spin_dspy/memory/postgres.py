@@ -28,7 +28,8 @@ from spin_dspy.memory import postgres_schema as schema
 WAIT_SECONDS = 10
 MAX_CONNECTIONS = 8
 MAX_NAME = 200
-SEARCH_BREADTH = 1000  # pgvector's hnsw.ef_search
+SEARCH_BREADTH = 400  # pgvector's hnsw.ef_search
+NEAR = 0.85  # below this cosine, the index has often settled in the wrong cluster
 SPARE_CANDIDATES = 20  # to stand in for those of an excluded scenario
 EMBEDDING_CHUNK = 2048
 
@@ -86,7 +87,7 @@ class PostgresMemory:
         *,
         exact: bool = False,
     ) -> list[LoggedStep]:
-        """Search the index, then every row if it gave too few. `exact` skips the index."""
+        """Search the index, then every row if its hits are few or far. `exact` skips it."""
         if k < 1:
             return []
         values = {
@@ -96,9 +97,9 @@ class PostgresMemory:
             "candidates": k + SPARE_CANDIDATES,
         }
         rows = [] if exact else self._rows(schema.SEARCH_INDEX, values)
-        if len(rows) < k:
+        if len(rows) < k or rows[-1][1] < NEAR:
             rows = self._rows(schema.SEARCH_EXACT, values)
-        return [LoggedStep(**step) for (step,) in rows]
+        return [LoggedStep(**step) for step, _ in rows]
 
     def __len__(self) -> int:
         return self._rows("SELECT count(*) FROM {steps}", {})[0][0]

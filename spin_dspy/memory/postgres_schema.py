@@ -31,7 +31,7 @@ BUILD_INDEX = """
         WITH (m = 32, ef_construction = 200)
 """
 _SEARCH = """
-    SELECT step FROM ({candidates}) AS near
+    SELECT step, -near.distance AS cosine FROM ({candidates}) AS near
     CROSS JOIN LATERAL (
         SELECT digest, step FROM {{steps}}
         WHERE text = near.digest AND scenario IS DISTINCT FROM %(excluded)s

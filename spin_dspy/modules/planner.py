@@ -34,9 +34,7 @@ def plan_pattern(agents: Sequence[Agent]) -> str:
 
 
 class PlanWriter(Prompted):
-    """`constrained` holds the embedded model to `plan_pattern`. Other models write freely."""
-
-    constrained = True
+    """The embedded model is held to `plan_pattern`. Other models write freely."""
 
     def write(self, inputs: Demo, agents: Sequence[Agent], scenario: str | None) -> dspy.Prediction:
         names = {agent.name for agent in agents}
@@ -47,10 +45,9 @@ class PlanWriter(Prompted):
         signature, listed = self.predict.signature, describe(agents)
         if is_embedded(dspy.settings.lm):
             # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
-            pattern = plan_pattern(agents) if self.constrained else "(?s:.{1,1200})"
             signature = signature.with_instructions(
                 f"{signature.instructions}\n{listed}\n{PLAN_FORMAT}"
-            ).with_updated_fields("plan", text_pattern=pattern)
+            ).with_updated_fields("plan", text_pattern=plan_pattern(agents))
             listed = ""
         demos = [{**demo, "agents": listed} for demo in demos]
         reply = self.predict(signature=signature, demos=demos, agents=listed, **inputs)

@@ -26,15 +26,12 @@ class Features(NamedTuple):
 
 def embed_ahead(plans: Iterable[tuple[str, Sequence[Step]]]) -> None:
     """Fill the cache of embeddings in full batches, which is far quicker than text by text."""
-    words, openings, sentences = set(), set(), set()
+    pieces: set[str] = set()
     for query, steps in plans:
         texts = {query, *(text for step in steps for text in (step.task, step.expected_output))}
-        words |= {word for text in texts for word in content_words(text)}
-        openings |= {opening(step.task) for step in steps}
-        sentences |= {*texts, *clauses(query)}
-    # A batch is padded to its longest text, so each kind of text goes in one call of its own.
-    for kind in (words, openings, sentences):
-        embed(list(kind))
+        pieces.update(texts, clauses(query), (opening(step.task) for step in steps))
+        pieces.update(word for text in texts for word in content_words(text))
+    embed(list(pieces))
 
 
 def describe(query: str, steps: Sequence[Step]) -> Features:
