@@ -1,5 +1,6 @@
 import json
 import logging
+import zlib
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from spin_dspy.data.prefixes import to_dataset, to_examples
 from spin_dspy.data.splits import question_key, split
 from spin_dspy.errors import InputError
 from spin_dspy.lm.usage import metered
+from spin_dspy.modules.gate.gate import Gate
 from spin_dspy.optimizers.compile import compile_program, estimate
 from spin_dspy.optimizers.evaluation import cut_runs
 from spin_dspy.optimizers.options import Options
@@ -97,15 +99,16 @@ def test_a_weak_critic_is_kept_out_of_the_cascade():
     assert gate_only.usage.calls == 0
 
 
-def test_a_strong_critic_is_asked_only_where_the_gate_is_unsure(shared):
-    from spin_dspy.data.logs import read_logs
-    from spin_dspy.data.prefixes import prefix_row
+def test_a_strong_critic_is_asked_only_where_the_gate_is_unsure(monkeypatch):
+    def unsure_of_some(gate, query, steps):
+        run = next(run for run in sample_runs() if (run.query, run.steps) == (query, steps))
+        luck = zlib.crc32(run.name.encode()) % 10
+        covers, lacks = (0.5 if luck < 5 else 0.99), (0.55 if luck == 0 else 0.01)
+        return [covers if k >= (run.covered_at or 99) else lacks for k in range(1, len(steps))]
 
-    runs = [run for run in read_logs([shared / "assetopsbench"]).runs if run.outcome]
-    rows = [prefix_row(run, k) for run in runs for k in range(1, len(run.steps))]
-    truth = {(row["query"], row["steps_so_far"]): row["can_answer_now"] for row in rows}
-    oracle = scripted(answering(lambda given: truth[given["query"], given["steps_so_far"]]))
-    compiled = compile_program(runs, Options(oracle, optimizers=("labeled",), max_calls=3000))
+    monkeypatch.setattr(Gate, "scores", unsure_of_some)
+    monkeypatch.setattr(Gate, "unfamiliar", lambda gate, query, steps: None)
+    compiled = compile_program(sample_runs(), Options(KNOWING, optimizers=("labeled",)))
     table = {row["name"]: row for row in compiled.table}
     cascade = table["gate + labeled"]
     assert cascade["waste_removed"] > table["gate alone"]["waste_removed"]

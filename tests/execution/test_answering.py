@@ -104,7 +104,12 @@ def test_a_stop_with_no_answer_is_not_called_answered(
     assert run.found == (first == "read")
 
 
-def test_a_stop_after_a_failure_still_falls_back(agents):
+def test_a_stop_after_a_failure_still_falls_back(agents, monkeypatch):
+    def review(self, query, plan, outputs):
+        # As the output gate does when no later step can make up for the failure.
+        return Verdict(len(outputs), len(outputs) == 2, "gate", "scripted", 0.9)
+
+    monkeypatch.setattr(Spin, "review", review)
     revised = text_of(steps_of("read", "read"))
     spin = spin_with(plan=revised, can_answer_now=on_real_outputs, cited_steps=[4])
     draft = text_of(steps_of("broken", "read", ("read", 2)))

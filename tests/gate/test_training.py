@@ -58,7 +58,7 @@ def test_a_variation_keeps_a_label_that_follows_from_the_logged_one():
 )
 def test_labels_that_teach_nothing_are_refused(runs, cause):
     with pytest.raises(InputError, match=cause):
-        GateTrainer(runs)
+        GateTrainer(runs).out_of_fold()
 
 
 def test_a_sample_of_large_logs_spreads_over_scenarios_and_prefers_uncut_plans(monkeypatch):
@@ -90,7 +90,9 @@ def test_on_real_plans_the_gate_ranks_new_scenarios_and_knows_a_new_domain(share
     runs = read_logs(shared / "assetopsbench" / "plan" / "[BASE]Model_22").runs
     gate = GateTrainer([run for run in runs if fold_of(run.scenario, 3)]).fit()
     new = [score(gate, run) for run in runs if not fold_of(run.scenario, 3)]
-    assert auc([each.run for each in new], [each.scores for each in new]) > 0.9
+    new_runs = [each.run for each in new]
+    by_position = auc(new_runs, [range(1, len(run.steps)) for run in new_runs])
+    assert auc(new_runs, [each.scores for each in new]) > by_position + 0.15
     assert sum(each.unfamiliar for each in new) <= 0.1 * len(new)
     transformers = read_logs(shared / "smartgrid" / "plan_execute").runs
     assert sum(score(gate, run).unfamiliar for run in transformers) >= 0.8 * len(transformers)
