@@ -1,6 +1,16 @@
 """The errors that callers are meant to catch. Each kind has its own exit status."""
 
 import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+def first_fault(error: "ValidationError", whole: str = "") -> str:
+    """Say which field is wrong and why. `whole` names the value where no one field is."""
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc'])) or whole}: {first['msg']}"
 
 
 def without_login(text: str) -> str:

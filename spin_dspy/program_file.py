@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.memory.store import LoggedStep
@@ -60,9 +60,7 @@ def parse_program(state: Any, source: str) -> ProgramFile:
     try:
         return ProgramFile.model_validate(state)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{source}: damaged at {place}: {first['msg']}") from error
+        raise InputError(f"{source}: damaged at {first_fault(error)}") from error
 
 
 def read_program(path: Path) -> ProgramFile:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from spin_dspy.data.runs import Run, State, StepRecord
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.steps import Plan, Step
 
@@ -121,9 +121,7 @@ def read_history(path: Path) -> History:
             else:
                 history.add(_EVENT.validate_python(fields))
         except ValidationError as error:
-            first = error.errors()[0]
-            place = ".".join(map(str, first["loc"])) or "entry"
-            raise InputError(f"{path}, line {number}: {place}: {first['msg']}") from error
+            raise InputError(f"{path}, line {number}: {first_fault(error, 'entry')}") from error
     if history is None:
         raise InputError(f"{path}: the journal holds no plan")
     return history

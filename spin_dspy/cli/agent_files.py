@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.agents import Agent
 
@@ -47,8 +47,6 @@ def _from_json(text: str, path: Path) -> list[Agent]:
         try:
             listed = _Listed.model_validate(entry if isinstance(entry, dict) else {"name": entry})
         except ValidationError as error:
-            fault = error.errors()[0]
-            place = ".".join(map(str, fault["loc"]))
-            raise InputError(f"{path}: agent {position}: {place}: {fault['msg']}") from error
+            raise InputError(f"{path}: agent {position}: {first_fault(error)}") from error
         agents.append(Agent(**dict(listed)))
     return agents

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
 
 MAX_SERVERS = 200
@@ -81,8 +81,7 @@ def _server(place: str, entry: Any) -> Server:
         server = Server(**{key: _expanded(place, value, filled) for key, value in known.items()})
     except ValidationError as error:
         # Pydantic's own message would quote the value, which may be a key.
-        first = error.errors()[0]
-        raise InputError(f"{place}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise InputError(f"{place}: {first_fault(error)}") from None
     if bool(server.command) == bool(server.url):
         raise InputError(f'{place} needs either "command" or "url"')
     if server.type.lower() == "sse":
