@@ -32,7 +32,7 @@ from spin_dspy.program_state import restore, snapshot
 from spin_dspy.result import Result, steps_to_keep, warn_of_unknown
 
 if TYPE_CHECKING:
-    from spin_dspy.answering import Answer
+    from spin_dspy.execution.answering import Answer
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Spin(dspy.Module):
 
     def run(self, query: str, agents: Agents, **options: Any) -> "Answer":
         """Plan and execute, stopping on real outputs. docs/execution.md lists the options."""
-        from spin_dspy.answering import answer_query
+        from spin_dspy.execution.answering import answer_query
 
         return answer_query(self, query, agents, **options)
 

@@ -20,7 +20,7 @@ from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import Step
 
 if TYPE_CHECKING:
-    from spin_dspy.answering import Answer
+    from spin_dspy.execution.answering import Answer
     from spin_dspy.program import Spin
 
 LINE_LENGTH = 200
@@ -163,8 +163,8 @@ def _show_step(record: LiveRecord) -> None:
 def _show_plan(
     spin: "Spin", agents: list[Agent], draft: str | None, arguments: argparse.Namespace
 ) -> int:
-    from spin_dspy.answering import Answer
-    from spin_dspy.run_planning import plan_run
+    from spin_dspy.execution.answering import Answer
+    from spin_dspy.execution.planning import plan_run
 
     by_name = {agent.name: agent for agent in agents}
     header = plan_run(spin, arguments.query, by_name, draft, stop=not arguments.no_stop)

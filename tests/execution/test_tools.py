@@ -109,7 +109,7 @@ def test_with_the_embedded_model_a_tool_acts_only_when_the_query_asks():
     assert run.steps[1].error == "open_work_order was not called: the query asks for no such action"
 
 
-@pytest.mark.embedded
+@pytest.mark.slow
 def test_the_embedded_model_writes_the_arguments_that_words_leave_open():
     task = "Create a work order on the Whey Pump with high priority: seal leak"
     run = on_the_plant("Raise a job for the leak.", (ORDERS, task))

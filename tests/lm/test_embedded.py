@@ -8,7 +8,7 @@ from spin_dspy.lm.embedded import _decoder
 from spin_dspy.lm.models import choose_model, using
 from spin_dspy.modules.critic import Critic
 
-pytestmark = pytest.mark.embedded
+pytestmark = pytest.mark.slow
 
 PREFIX = {
     "query": "How hot was the kiln in May?",

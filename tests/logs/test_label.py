@@ -165,7 +165,7 @@ def test_without_a_model_the_output_must_be_a_sheet(label):
     assert "--lm" in label("--out", "labels.jsonl", status=2)
 
 
-@pytest.mark.embedded
+@pytest.mark.slow
 def test_the_embedded_model_labels_with_a_warning_and_is_never_sure(capsys):
     write("logs/run.json", saved_run())
     assert main(["label", "logs", "--lm", "embedded", "--out", "labels.jsonl"]) == 0

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import dspy
 
 from spin_dspy.data.readers.journal import Header
 from spin_dspy.execution.executor import check_runnable
+from spin_dspy.execution.program import Program
 from spin_dspy.execution.tools import ToolCaller
 from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.modules.clarifier import Clarifier
@@ -15,9 +15,6 @@ from spin_dspy.modules.tool import Tool
 from spin_dspy.modules.tool_planner import plan_from_tools, with_fitting_agents
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.text import render
-
-if TYPE_CHECKING:
-    from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ def question_about(query: str, agents: Mapping[str, Agent]) -> str | None:
 
 
 def plan_run(
-    spin: "Spin", query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
+    spin: Program, query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
 ) -> Header:
     """The plan and its cut. Without `stop`, or in shadow mode, every step is kept."""
     if draft is None:
@@ -44,7 +41,7 @@ def plan_run(
     )
 
 
-def draft_from_tools(spin: "Spin", query: str, agents: Mapping[str, Agent]) -> str | None:
+def draft_from_tools(spin: Program, query: str, agents: Mapping[str, Agent]) -> str | None:
     """A draft that leans on the tools' schemas. `None` for any model but the embedded one."""
     tools = _tools_by_agent(agents)
     with spin.model():
@@ -54,7 +51,7 @@ def draft_from_tools(spin: "Spin", query: str, agents: Mapping[str, Agent]) -> s
         logger.info("the query fits the tools as it is, so no model planned it")
         return render(plan)
     logger.info("planning on the embedded model")
-    return render(with_fitting_agents(spin.write_plan(query, agents.values()), query, tools))
+    return render(with_fitting_agents(spin.write_plan(query, list(agents.values())), query, tools))
 
 
 def _tools_by_agent(agents: Mapping[str, Agent]) -> dict[str, list[Tool]]:

@@ -1,7 +1,6 @@
 """Steering a run by its real outputs: stop sooner, fall back, or go on past the cut."""
 
 import logging
-from typing import TYPE_CHECKING
 
 from spin_dspy.data.readers.journal import FallbackEvent, StopEvent
 from spin_dspy.data.runs import StepRecord
@@ -9,14 +8,12 @@ from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.execution.executor import check_runnable
 from spin_dspy.execution.fallback import feedback, steps_to_add, unmet_failures
 from spin_dspy.execution.journal import Journal
+from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
 from spin_dspy.modules.gate.evidence import looks_like_a_miss
 from spin_dspy.modules.stop_rule import Verdict
-from spin_dspy.result import steps_to_keep
-
-if TYPE_CHECKING:
-    from spin_dspy.program import Spin
+from spin_dspy.plan.graph import ancestors
 
 COVERED = "the earlier steps cover the query"
 LIKELY = 0.5  # no threshold for "the answer has arrived" is set below this
@@ -27,14 +24,17 @@ logger = logging.getLogger(__name__)
 class Steering:
     """Every decision goes into the journal, so a resumed run takes up where it was."""
 
-    def __init__(self, spin: "Spin", scheduler: Scheduler, journal: Journal) -> None:
+    def __init__(self, spin: Program, scheduler: Scheduler, journal: Journal) -> None:
         self._spin = spin
         self._scheduler = scheduler
         self._journal = journal
         self._records = scheduler.records
         self._history = journal.history
         self._header = journal.history.header
-        self._protected = steps_to_keep(self._header.plan.steps, 0, spin.settings.never_skip)
+        steps = self._header.plan.steps
+        names = {name.strip().casefold() for name in spin.settings.never_skip}
+        owed = {step.number for step in steps if step.agent.casefold() in names}
+        self._protected = {*owed, *ancestors(steps, owed)}
         self._judged = 0  # the longest prefix after which the run chose to go on
 
     def run(self, fallbacks: int) -> None:

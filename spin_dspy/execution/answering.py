@@ -5,21 +5,19 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spin_dspy.data.readers.journal import EndEvent
 from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import callable_agents, check_runnable
 from spin_dspy.execution.fallback import unmet_failures
 from spin_dspy.execution.journal import JOURNALS, Confirm, Journal, new_journal, resumed_journal
+from spin_dspy.execution.planning import plan_run, question_about
+from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import LiveRecord, LiveRun
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
+from spin_dspy.execution.steering import Steering
 from spin_dspy.modules.answerer import Answerer
-from spin_dspy.run_planning import plan_run, question_about
-from spin_dspy.steering import Steering
-
-if TYPE_CHECKING:
-    from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +38,7 @@ class Answer(LiveRun):
 
 
 def answer_query(
-    spin: "Spin",
+    spin: Program,
     query: str,
     agents: Iterable[Any],
     *,
