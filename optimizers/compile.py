@@ -8,7 +8,7 @@ from spin_dspy.data.prefixes import prefix_fields
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits, split
 from spin_dspy.errors import InputError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.models import using
 from spin_dspy.lm.usage import BudgetSpent, metered
 from spin_dspy.loading import load
@@ -56,7 +56,7 @@ def compile_program(runs: Sequence[Run], options: Options) -> Compiled:
 def estimate(runs: Sequence[Run], options: Options) -> Estimate:
     """What `compile_program` would spend, found without calling a model."""
     splits = _splits(runs, options)
-    small = is_embedded(options.lm)
+    small = capabilities(options.lm).grammar
     if options.module == "critic":
         check_support(splits, options)
         if not options.variants:

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits, question_key
 from spin_dspy.errors import InputError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.memory.store import Memory, logged_steps, open_memory
 from spin_dspy.modules.settings import Settings
@@ -64,7 +64,7 @@ def cut_points(run: Run) -> int:
 
 
 def simulator_mode(options: Options) -> str:
-    return options.simulator or ("nearest" if is_embedded(options.lm) else "model")
+    return options.simulator or ("model" if capabilities(options.lm).reliable else "nearest")
 
 
 def calibrating(runs: list[Run]) -> list[Run]:

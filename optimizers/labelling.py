@@ -12,7 +12,7 @@ from spin_dspy.data.readers.found import Record, Unreadable
 from spin_dspy.data.run_text import clipped
 from spin_dspy.data.runs import Outcome, Run
 from spin_dspy.errors import InputError, ModelError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.modules.judge import GIVE_UP_AFTER, Judge
@@ -80,7 +80,7 @@ class Labelling:
         sizes = [
             len(predictor.signature.instructions) + sum(map(len, inputs.values()))
             for run in runs
-            for predictor, _, inputs in self._judge.calls(run, is_embedded(self.lm))
+            for predictor, _, inputs in self._judge.calls(run, self.lm)
         ]
         sent = sum(sizes) // CHARACTERS_PER_TOKEN + len(sizes) * _FRAME_TOKENS
         return Estimate(len(sizes), sent, len(sizes) * _REPLY_TOKENS)
@@ -89,7 +89,7 @@ class Labelling:
         """Judge and save each run. Raises `ModelError` if the model is down or makes no sense."""
         self._output.add([])  # an unwritable file must show before a call is paid for
         with using(self.lm):
-            threads = 1 if is_embedded(self.lm) else threads
+            threads = threads if capabilities(self.lm).parallel else 1
             self.labelled += sum(map_with_progress(self._judge_one, runs, threads, "judging"))
         # A few runs that always fail must not block a judge that has worked on others.
         if runs and not self._judged:

@@ -9,7 +9,7 @@ import dspy
 
 from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row
 from spin_dspy.data.runs import Run
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.memory.store import Memory
 from spin_dspy.modules.critic import Critic
 from spin_dspy.modules.drafter import list_problems
@@ -47,7 +47,7 @@ def critic_lesson(
     """Demos carry the nearest logged outcome, which costs no call, in place of a simulated one."""
     runs = shuffled_by_scenario(runs)
     # The last prefix teaches a capable critic when even a whole plan falls short.
-    small_model = is_embedded(options.lm)
+    small_model = not capabilities(options.lm).reliable
     prefixes = ((run, k) for run in runs for k in range(1, len(run.steps) + (not small_model)))
     rows = [(run, prefix_row(run, kept)) for run, kept in islice(prefixes, MOST_IN_POOL)]
 

@@ -12,7 +12,7 @@ import dspy
 
 from spin_dspy.data.prefixes import clip
 from spin_dspy.errors import ModelError, SpinError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.usage import Usage, metered
 from spin_dspy.modules.prompted import Demo, Prompted
 from spin_dspy.optimizers.calls import require_health
@@ -111,7 +111,7 @@ def _shared(lesson: Lesson, options: Options) -> dict[str, Any]:
         "metric": lesson.metric,
         "teacher_settings": {"lm": options.teacher} if options.teacher else {},
         # With more threads, DSPy runs the last slow examples a second time.
-        "num_threads": 1 if is_embedded(options.lm) else options.threads,
+        "num_threads": options.threads if capabilities(options.lm).parallel else 1,
     }
 
 

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from spin_dspy.data.shadow import log_shadow
 from spin_dspy.errors import InputError, ModelError
 from spin_dspy.files import write_text
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.identity import ModelSource
 from spin_dspy.lm.models import using
 from spin_dspy.modules.drafter import Drafter
@@ -157,7 +157,7 @@ class Spin(dspy.Module):
         # The embedded model's yes and no mean nothing, and a gate is there to spare a draft calls.
         return (
             self.stopper.asks_critic(self.settings)
-            and not is_embedded(dspy.settings.lm)
+            and capabilities().reliable
             and (own_plan or not self.stopper.gated(self.settings))
         )
 

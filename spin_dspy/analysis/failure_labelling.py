@@ -6,7 +6,7 @@ import dspy
 
 from spin_dspy.analysis.arms import Arms
 from spin_dspy.analysis.failure_modes import Labels, on_shared_scenarios
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.modules.failure_judge import FailureJudge
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def label_failure_modes(arms: Arms, labels: Labels, lm: dspy.BaseLM) -> None:
     """Label the shared scenarios' runs. Each label is saved at once, so a rerun resumes."""
-    if is_embedded(lm):
+    if not capabilities(lm).reliable:
         logger.warning("the embedded model is not fit to judge failure modes: use a stronger --lm")
     runs = [run for arm in on_shared_scenarios(arms).values() for run in arm if not labels.of(run)]
     # A scenario counts only once every arm has it, so an interrupted job should leave whole ones.

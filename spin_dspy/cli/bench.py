@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     from spin_dspy.analysis.mcp_bench import run_task, summarise
     from spin_dspy.analysis.mcp_bench_tracking import log_arm, tracked_bench
-    from spin_dspy.lm.embedded import is_embedded
+    from spin_dspy.lm.capabilities import capabilities
     from spin_dspy.lm.models import choose_model
     from spin_dspy.loading import load
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         judge = None
     elif arguments.judge:
         judge = choose_model(arguments.judge, arguments.api_base, timeout=arguments.timeout)
-    if is_embedded(judge):
+    if judge and not capabilities(judge).reliable:
         note(
             "warning: the embedded model is too small to judge; pass --judge MODEL to trust scores"
         )

@@ -120,12 +120,12 @@ def _judge(
     result: Result,
 ) -> "list[Run]":
     """Do the judge's part, add its figures to `result`, and return the doubtful runs."""
-    from spin_dspy.lm.embedded import is_embedded
+    from spin_dspy.lm.capabilities import capabilities
     from spin_dspy.lm.usage import metered
     from spin_dspy.optimizers.agreement import agreement
     from spin_dspy.optimizers.labelling import Labelling
 
-    if is_embedded(lm):
+    if not capabilities(lm).reliable:
         note(EMBEDDED_IS_UNFIT)
     labelling = Labelling(runs, lm, output)
     checks, new = labelling.to_check(arguments.check), labelling.to_label()[: arguments.limit]

@@ -3,13 +3,11 @@
 import logging
 from collections.abc import Mapping
 
-import dspy
-
 from spin_dspy.data.readers.journal import Header
 from spin_dspy.execution.executor import check_runnable
 from spin_dspy.execution.program import Program
 from spin_dspy.execution.tools import ToolCaller
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.modules.clarifier import Clarifier
 from spin_dspy.modules.tool import Tool
 from spin_dspy.modules.tool_planner import plan_from_tools, with_fitting_agents
@@ -45,7 +43,7 @@ def draft_from_tools(spin: Program, query: str, agents: Mapping[str, Agent]) -> 
     """A draft that leans on the tools' schemas. `None` for any model but the embedded one."""
     tools = _tools_by_agent(agents)
     with spin.model():
-        if not tools or not is_embedded(dspy.settings.lm):
+        if not tools or capabilities().reliable:
             return None
     if plan := plan_from_tools(query, tools):
         logger.info("the query fits the tools as it is, so no model planned it")

@@ -7,8 +7,8 @@ import dspy
 from dspy.utils.exceptions import AdapterParseError, LMError
 
 from spin_dspy.errors import ModelError
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.compact import CompactAdapter, fields_schema, reply_schema
-from spin_dspy.lm.embedded import is_embedded
 from spin_dspy.lm.exchange import BadReply, Exchange, as_outage
 from spin_dspy.lm.usage import active_meters
 
@@ -27,7 +27,7 @@ def _held_to(schema: Values) -> Values:
 
 def _attempts(lm: dspy.BaseLM, options: Values, signature: type[dspy.Signature]) -> list[Attempt]:
     needed = options.pop("needed_fields", None)
-    if is_embedded(lm):
+    if capabilities(lm).grammar:
         schema = reply_schema(signature, needed or list(signature.output_fields))
         return [(CompactAdapter(), options | _held_to(schema))]
     # XML would turn the numbers and lists in tool arguments into text.

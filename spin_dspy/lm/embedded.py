@@ -53,7 +53,3 @@ class EmbeddedEngine:
             ),
             logprobs=None if config.logprobs is None else generation.logprobs,
         )
-
-
-def is_embedded(lm: Any) -> bool:
-    return getattr(lm, "model", None) == MODEL_NAME

@@ -6,13 +6,10 @@ from collections.abc import Sequence
 import dspy
 
 from spin_dspy.data.runs import StepRecord
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.signatures.bench_judge import ScoreRun
 
 JUDGED = tuple(ScoreRun.output_fields)
-# Characters of each input that the prompt holds.
-SHOWN = 24_000
-SHOWN_EMBEDDED = 1200
 
 
 class BenchJudge(dspy.Module):
@@ -25,7 +22,7 @@ class BenchJudge(dspy.Module):
     def forward(
         self, task: str, full_task: str, tools: str, calls: Sequence[StepRecord], answer: str
     ) -> dspy.Prediction:
-        shown = SHOWN_EMBEDDED if is_embedded(dspy.settings.lm) else SHOWN
+        shown = capabilities().context_characters // len(ScoreRun.input_fields)
         steps = "\n".join(_describe(call)[: shown // len(calls)] for call in calls)
         return self.score(
             task=task[:shown],

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import dspy
 
 from spin_dspy.errors import ModelError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.modules.tool import Tool
 from spin_dspy.plan.agents import Agent
 from spin_dspy.signatures.clarifier import Clarify
@@ -30,7 +30,7 @@ class Clarifier(dspy.Module):
     def forward(
         self, query: str, agents: Sequence[Agent], tools: Sequence[Tool]
     ) -> dspy.Prediction:
-        if is_embedded(dspy.settings.lm):
+        if not capabilities().reliable:
             return dspy.Prediction(question=question_from_tools(query, tools))
         listed = "\n".join(f"{agent.name}: {agent.description}" for agent in agents)
         try:

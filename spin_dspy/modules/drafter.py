@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import dspy
 
 from spin_dspy.errors import InputError, ModelError
-from spin_dspy.lm.embedded import is_embedded
-from spin_dspy.modules.planner import EMBEDDED_STEPS, Planner, Repair
+from spin_dspy.lm.capabilities import capabilities
+from spin_dspy.modules.planner import Planner, Repair
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan, Problem
@@ -77,9 +77,9 @@ def _obstacle_to_repair(draft: str) -> Problem | None:
     """A rewrite that could not hold the whole draft would lose steps without a word."""
     if len(draft) > DRAFT_CHARACTERS:
         return TOO_LONG
-    if is_embedded(dspy.settings.lm):
+    if most := capabilities().max_plan_steps:
         steps = read_steps(draft)
-        if len({step.task for step in steps}) > EMBEDDED_STEPS or any(s.tool for s in steps):
-            limit = f"at most {EMBEDDED_STEPS} steps, with no tools"
+        if len({step.task for step in steps}) > most or any(s.tool for s in steps):
+            limit = f"at most {most} steps, with no tools"
             return Problem("REPAIR_FAILED", f"the embedded model repairs {limit}; use another")
     return None

@@ -6,8 +6,7 @@ import dspy
 
 from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
 from spin_dspy.data.runs import Run
-from spin_dspy.lm.embedded import is_embedded
-from spin_dspy.modules.judge import EMBEDDED_ROOM, ROOM
+from spin_dspy.modules.judge import room_for
 from spin_dspy.signatures.failure_modes import FindFailureModes
 
 
@@ -20,8 +19,7 @@ class FailureJudge(dspy.Module):
 
     def forward(self, run: Run) -> dspy.Prediction:
         """Return `.modes` and `.rationale`, or raise `ModelError`."""
-        embedded = is_embedded(dspy.settings.lm)
-        room = EMBEDDED_ROOM if embedded else ROOM
+        room = room_for(dspy.settings.lm)
         steps = [
             step.model_copy(update={"task": f"[{step.agent}] {step.task}"}) for step in run.steps
         ]
@@ -29,6 +27,6 @@ class FailureJudge(dspy.Module):
             query=clipped(run.query, room // 2),
             tasks=tasks_text(replace(run, steps=steps), room // 2),
             outputs=outputs_text(run, room),
-            config={"needed_fields": ["modes"]} if embedded else {},
+            config={"needed_fields": ["modes"]},
         )
         return dspy.Prediction(modes=sorted(set(reply.modes)), rationale=reply.rationale)

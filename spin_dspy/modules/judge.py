@@ -6,16 +6,19 @@ import dspy
 
 from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
 from spin_dspy.data.runs import Outcome, Run
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.signatures.judge import FindAnswer, FindCoverage
 
 # Characters for the outputs. The query, the tasks and the expected behaviour get half as much.
 ROOM = 16_000
-EMBEDDED_ROOM = 2_000
 GIVE_UP_AFTER = 5  # a judge's unusable replies in a row
 
 _GRADES = {True: "passed", False: "failed", None: "none was logged"}
+
+
+def room_for(lm: dspy.BaseLM) -> int:
+    return min(ROOM, capabilities(lm).context_characters // 3)
 
 
 class Judge(dspy.Module):
@@ -31,8 +34,8 @@ class Judge(dspy.Module):
         lm = dspy.settings.lm
         found: dict[str, int | None] = {}
         replies = []
-        for predictor, field, inputs in self.calls(run, is_embedded(lm)):
-            reply = predictor(**inputs, **_constraints(predictor, field, run, is_embedded(lm)))
+        for predictor, field, inputs in self.calls(run, lm):
+            reply = predictor(**inputs, **_constraints(predictor, field, run))
             if not 0 <= reply[field] <= len(run.steps):
                 raise BadReply(f"{lm.model} gave {field} {reply[field]} of {len(run.steps)} steps")
             found[field] = reply[field] or None
@@ -44,9 +47,9 @@ class Judge(dspy.Module):
             rationale=" ".join(reply.rationale for reply in replies).strip(),
         )
 
-    def calls(self, run: Run, embedded: bool) -> list[tuple[dspy.Predict, str, dict[str, str]]]:
+    def calls(self, run: Run, lm: dspy.BaseLM) -> list[tuple[dspy.Predict, str, dict[str, str]]]:
         """The calls that a run takes: each predictor, the field that it finds, and its inputs."""
-        room = EMBEDDED_ROOM if embedded else ROOM
+        room = room_for(lm)
         plan = {"query": clipped(run.query, room // 2), "tasks": tasks_text(run, room // 2)}
         calls = [(self.find_coverage, "covered_at", plan)]
         if run.executed:
@@ -59,9 +62,9 @@ class Judge(dspy.Module):
         return calls
 
 
-def _constraints(predictor: dspy.Predict, field: str, run: Run, embedded: bool) -> dict[str, Any]:
+def _constraints(predictor: dspy.Predict, field: str, run: Run) -> dict[str, Any]:
     """The embedded model may write only a step's number. Its own `sure` would mean nothing."""
-    if not embedded:
+    if not capabilities().grammar:
         return {}
     steps: Any = Literal[tuple(range(len(run.steps) + 1))]
     return {

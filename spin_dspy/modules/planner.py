@@ -6,12 +6,11 @@ from collections.abc import Sequence
 import dspy
 
 from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.modules.prompted import Demo, Prompted
 from spin_dspy.plan.agents import Agent
 from spin_dspy.signatures.planning import PLAN_FORMAT, RepairPlan, WritePlan
 
-EMBEDDED_STEPS = 6
 _DEMO_AGENT = re.compile(r"^#Agent\d+: (.+)$", re.MULTILINE)
 
 
@@ -19,11 +18,11 @@ def describe(agents: Sequence[Agent]) -> str:
     return "\n".join(f"- {a.name}: {clip(a.description, 400)}".rstrip(": ") for a in agents)
 
 
-def plan_pattern(agents: Sequence[Agent]) -> str:
+def plan_pattern(agents: Sequence[Agent], most: int) -> str:
     """A regular expression for valid plans, which the embedded model's decoding must follow."""
     names = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", agent.name) for agent in agents)
     pattern = ""
-    for n in range(EMBEDDED_STEPS, 0, -1):
+    for n in range(most, 0, -1):
         needs = f"None|#S[1-{n - 1}]( #S[1-{n - 1}])?" if n > 1 else "None"
         later = f"(\n\n{pattern})?" if pattern else ""
         pattern = (
@@ -43,11 +42,11 @@ class PlanWriter(Prompted):
             inputs, scenario, lambda demo: set(_DEMO_AGENT.findall(demo["plan"])) <= names
         )
         signature, listed = self.predict.signature, describe(agents)
-        if is_embedded(dspy.settings.lm):
+        if most := capabilities().max_plan_steps:
             # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
             signature = signature.with_instructions(
                 f"{signature.instructions}\n{listed}\n{PLAN_FORMAT}"
-            ).with_updated_fields("plan", text_pattern=plan_pattern(agents))
+            ).with_updated_fields("plan", text_pattern=plan_pattern(agents, most))
             listed = ""
         demos = [{**demo, "agents": listed} for demo in demos]
         reply = self.predict(signature=signature, demos=demos, agents=listed, **inputs)

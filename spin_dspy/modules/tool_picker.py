@@ -9,7 +9,7 @@ import dspy
 from pydantic import WithJsonSchema
 
 from spin_dspy.errors import ModelError, SpinError
-from spin_dspy.lm.embedded import is_embedded
+from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.models import using
 from spin_dspy.modules.tool import Tool
 from spin_dspy.signatures.tool_picker import FillArguments, PickTool
@@ -43,7 +43,7 @@ class ToolPicker(dspy.Module):
                 "run it inside `with spin.model():`"
             )
         with using(lm):
-            choose = self._match if is_embedded(lm) else self._ask
+            choose = self._ask if capabilities().reliable else self._match
             tool, args = choose(query, task, tools, inputs)
         return dspy.Prediction(tool=tool, args=args)
 
