@@ -162,7 +162,7 @@ def report_paper_critic(shared: Path, seeds: list[list[Fold]]) -> None:
 def report_new_domain(shared: Path, trainer: GateTrainer) -> None:
     logs = read_logs(shared / "smartgrid" / "plan_execute", shared / "labels" / "smartgrid.jsonl")
     gate, threshold = trainer.fit(), threshold_from(trainer.out_of_fold())
-    scored = [score(gate, run) for run in logs.runs if run.outcome]
+    scored = [score(gate, run) for run in logs.runs if run.label]
     runs = [each.run for each in scored]
     kept = {
         "gate": [kept_steps(each.trusted_scores, threshold) for each in scored],

@@ -45,7 +45,7 @@ def outer_folds(trainer: GateTrainer, scenarios: set[str], seed: int) -> Iterato
 
 
 def is_full_plan(run: Run) -> bool:
-    return run.outcome is not None and not run.already_cut
+    return run.label is not None and not run.already_cut
 
 
 def print_measures(title: str, rows: Mapping[str, Sequence[Measures]]) -> None:

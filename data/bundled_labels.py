@@ -12,7 +12,7 @@ from pathlib import Path
 
 from spin_dspy.data.outcomes import VERSION, plan_hash, read_rows, text_hash
 from spin_dspy.data.readers.found import FoundRun, Record
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 
 BUNDLED = Path(__file__).with_name("assetopsbench_labels.jsonl")
 LABELLED_BY = "bundled (model-labelled)"
@@ -22,7 +22,7 @@ def apply_bundled(runs: Iterable[FoundRun]) -> None:
     """Label the artifact's runs. A rerun has the same file name, so the hashes must match too."""
     for found in runs:
         run = found.run
-        if run.outcome or "Q_" not in found.path:
+        if run.label or "Q_" not in found.path:
             continue
         rows = _by_file_name().get(found.path.rpartition("/")[2])
         if not rows:
@@ -36,7 +36,7 @@ def apply_bundled(runs: Iterable[FoundRun]) -> None:
         # The same plan run again covers the query at the same step, but may answer it elsewhere.
         judged = row["outputs_hash"] == outputs
         answered_at = row["answered_at"] if judged else None
-        run.outcome = Outcome(row["covered_at"], answered_at, row["sure"], LABELLED_BY, judged)
+        run.label = Label(row["covered_at"], answered_at, row["sure"], LABELLED_BY, judged)
 
 
 def outputs_hash(run: Run) -> str:

@@ -3,42 +3,43 @@
 from dataclasses import replace
 from pathlib import Path
 
-from spin_dspy.data.outcomes import Label, plan_hash, read_outcomes
+from spin_dspy.data.outcomes import OutcomeRow, plan_hash, read_outcomes
 from spin_dspy.data.readers.found import FoundRun
 from spin_dspy.data.readers.names import RunIndex
-from spin_dspy.data.runs import Outcome
+from spin_dspy.data.runs import Label
 
 
 def apply_outcomes(path: Path, index: RunIndex) -> list[str]:
     """Label the runs, over any label that they had, and return the problems."""
-    labels = read_outcomes(path)
-    problems = [] if labels else [f"{path}: it holds no labels"]
-    applied: dict[int, Label] = {}
-    for label in labels:
-        matches = index.by_name(label.run)
-        if len(matches) > 1 and label.plan_hash:
-            matches = [m for m in matches if plan_hash(m.run) == label.plan_hash] or matches
-        where = f"{path}, line {label.line}: the label for {label.run}"
-        if problem := _problem(label, matches):
+    rows = read_outcomes(path)
+    problems = [] if rows else [f"{path}: it holds no labels"]
+    applied: dict[int, OutcomeRow] = {}
+    for row in rows:
+        matches = index.by_name(row.run)
+        if len(matches) > 1 and row.plan_hash:
+            matches = [m for m in matches if plan_hash(m.run) == row.plan_hash] or matches
+        where = f"{path}, line {row.line}: the label for {row.run}"
+        if problem := _problem(row, matches):
             problems.append(f"{where} {problem}, so it is not used")
             continue
         run = matches[0].run
         earlier = applied.get(id(run))
-        if earlier and earlier.outcome.covered_at != label.outcome.covered_at:
+        before = run.needed
+        run.label = _over(row.label.for_plan(run.steps), run.label)
+        if earlier and run.needed != before:
             problems.append(f"{where} replaces a different one on line {earlier.line}")
-        applied[id(run)] = label
-        run.outcome = _over(label.outcome, run.outcome)
+        applied[id(run)] = row
     return problems
 
 
-def _over(new: Outcome, old: Outcome | None) -> Outcome:
+def _over(new: Label, old: Label | None) -> Label:
     """A label that says nothing of the outputs leaves standing what the old one said of them."""
     if new.answer_judged or old is None:
         return new
     return replace(new, answered_at=old.answered_at, answer_judged=old.answer_judged)
 
 
-def _problem(label: Label, matches: list[FoundRun]) -> str | None:
+def _problem(row: OutcomeRow, matches: list[FoundRun]) -> str | None:
     if not matches:
         return "matches no run"
     if len(matches) > 1:
@@ -47,11 +48,11 @@ def _problem(label: Label, matches: list[FoundRun]) -> str | None:
         )
     run = matches[0].run
     count = len(run.steps)
-    last = max(label.outcome.covered_at or 0, label.outcome.answered_at or 0)
+    last = row.label.last_step
     if last > count:
         return f"points past the plan's end (step {last} of {count})"
-    if label.steps not in (None, count):
-        return f"is for a plan of {label.steps} steps, but the run has {count}"
-    if label.plan_hash and label.plan_hash != plan_hash(run):
+    if row.steps not in (None, count):
+        return f"is for a plan of {row.steps} steps, but the run has {count}"
+    if row.plan_hash and row.plan_hash != plan_hash(run):
         return "is for another query or plan than the one now under that name"
     return None

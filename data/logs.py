@@ -42,7 +42,7 @@ class Logs:
     def summary(self) -> list[str]:
         """Say what was read, what was skipped and why, and every warning."""
         runs = self.runs
-        labelled = sum(run.outcome is not None for run in runs)
+        labelled = sum(run.label is not None for run in runs)
         graded = sum(run.passed is not None for run in runs)
         scenarios = _count(len({run.scenario for run in runs}), "scenario")
         lines = [f"read {_count(len(runs), 'run')} of {scenarios}: {labelled:,} labelled"]

@@ -14,30 +14,32 @@ from typing import NamedTuple
 
 from spin_dspy.data.readers.found import Record, Unreadable, id_text
 from spin_dspy.data.readers.sources import decode
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 from spin_dspy.errors import InputError
 from spin_dspy.files import MEGABYTE, read_text
 
 VERSION = 1
 MAX_FILE = 500 * MEGABYTE
 UNFILLED = "?"
+LABEL_COLUMNS = ("covered_at", "needed", "goals")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 _HEADER_WITHIN = 50  # rows, so that titles and notes may stand above it
 _SEPARATORS = ",;\t|"
 _NULLS = ("", "null", "none", "never", "nan", "na", "n/a", "-")
 _STEP = re.compile(r"(\d{1,9})(?:[.,]0+)?")
+_STEP_RANGE = re.compile(r"([1-9]\d{0,4})(?:\.0+|-(\d{1,5}))?")
 # With the words that German, French, Spanish, Italian and Dutch spreadsheets save.
 _TRUE = ("", "true", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "waar")
 _FALSE = ("false", "no", "n", "0", "0.0", "falsch", "faux", "falso", "onwaar")
 
 
 @dataclass(frozen=True, slots=True)
-class Label:
+class OutcomeRow:
     """One row. `steps` and `plan_hash`, where given, must agree with the run's plan."""
 
     run: str
-    outcome: Outcome
+    label: Label
     line: int
     steps: int | None = None
     plan_hash: str | None = None
@@ -60,7 +62,7 @@ def text_hash(texts: Iterable[str]) -> str:
     return "h" + hashlib.sha256(words.encode()).hexdigest()[:15]
 
 
-def read_outcomes(path: Path) -> list[Label]:
+def read_outcomes(path: Path) -> list[OutcomeRow]:
     """Read the labels of a file, leaving out the rows of a sheet that nobody has filled in."""
     labels = []
     rows = list(read_rows(path))
@@ -111,10 +113,10 @@ def csv_layout(path: Path, text: str) -> Layout:
         # Not strict, since under the wrong separator sound quoting looks broken.
         for line, cells in islice(_csv_cells(path, text, separator, strict=False), _HEADER_WITHIN):
             header = [_column(cell) for cell in cells]
-            if "run" in header and "covered_at" in header:
+            if "run" in header and any(column in header for column in LABEL_COLUMNS):
                 _check_header(path, header)
                 return Layout(separator, header, line)
-    raise InputError(f"{path}: no header row with the columns `run` and `covered_at`")
+    raise InputError(f"{path}: no header row with the columns `run` and `covered_at` or `needed`")
 
 
 def _csv_cells(
@@ -131,7 +133,7 @@ def _csv_cells(
 
 
 def _check_header(path: Path, header: list[str]) -> None:
-    for column in ("run", "covered_at", "answered_at"):
+    for column in ("run", "answered_at", *LABEL_COLUMNS):
         if header.count(column) > 1:
             raise InputError(f"{path}: two columns are named `{column}`")
 
@@ -159,7 +161,7 @@ def _column(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
-def _label(row: Record, line: int, has_answers: bool) -> Label | None:
+def _label(row: Record, line: int, has_answers: bool) -> OutcomeRow | None:
     version = step_in(row, "version") or VERSION
     if version > VERSION:
         raise Unreadable(f"version {version}, but this release reads {VERSION}: upgrade spin-dspy")
@@ -167,18 +169,25 @@ def _label(row: Record, line: int, has_answers: bool) -> Label | None:
     name = id_text(name) if isinstance(name, str | int | float) else None
     if name is None:
         raise Unreadable("`run` is missing")
-    if "covered_at" not in row:
+    if not any(column in row for column in LABEL_COLUMNS):
         raise Unreadable("`covered_at` is missing; write null if no prefix covers the query")
-    if _cell(row, "covered_at") == UNFILLED:
+    needed, goals = steps_in(row, "needed"), steps_in(row, "goals")
+    said_none = any(_cell(row, column) in _NULLS[1:] for column in LABEL_COLUMNS)
+    unfilled = any(_cell(row, column) == UNFILLED for column in LABEL_COLUMNS)
+    if unfilled and not (needed or goals or said_none or step_in(row, "covered_at")):
         return None
-    outcome = Outcome(
+    label = Label(
         step_in(row, "covered_at"),
         step_in(row, "answered_at"),
-        _sure(row),
+        _flag(row, "sure"),
         str(row.get("labelled_by") or "").strip() or None,
         answer_judged=has_answers and _cell(row, "answered_at") != UNFILLED,
+        needed=needed,
+        goals=goals,
+        unscored=steps_in(row, "unscored") or frozenset(),
+        complete=_flag(row, "complete"),
     )
-    return Label(name, outcome, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
+    return OutcomeRow(name, label, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
 
 
 def _cell(row: Record, column: str) -> str:
@@ -200,8 +209,22 @@ def step_in(row: Record, column: str) -> int | None:
     return int(match[1])
 
 
-def _sure(row: Record) -> bool:
-    text = _cell(row, "sure")
+def steps_in(row: Record, column: str) -> frozenset[int] | None:
+    """Read step numbers from a list, or from text such as `1, 3-5`."""
+    text = _cell(row, column).strip("[](){}' ")
+    if text in _NULLS or text == UNFILLED:
+        return None
+    numbers: set[int] = set()
+    for part in re.split(r"[\s,;]+", re.sub(r"\s*[-\u2013]\s*", "-", text.strip(",;"))):
+        match = _STEP_RANGE.fullmatch(part)
+        if not match or int(match[1]) > int(match[2] or match[1]):
+            raise Unreadable(f"`{column}` is {text[:40]!r}; write steps such as 1, 3-5, or none")
+        numbers.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return frozenset(numbers)
+
+
+def _flag(row: Record, column: str) -> bool:
+    text = _cell(row, column)
     if text not in _TRUE and text not in _FALSE:
-        raise Unreadable(f"`sure` is {text[:40]!r}; write true or false")
+        raise Unreadable(f"`{column}` is {text[:40]!r}; write true or false")
     return text in _TRUE

@@ -53,7 +53,7 @@ def prefix_row(run: Run, kept: int) -> dict[str, Any]:
 
 def _rows(runs: Iterable[Run]) -> Iterator[dict[str, Any]]:
     for run in runs:
-        if run.outcome:
+        if run.label:
             yield from (prefix_row(run, kept) for kept in range(1, len(run.steps) + 1))
 
 

@@ -1,9 +1,10 @@
 """The records that log readers and the executor both yield."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from spin_dspy.plan.graph import ancestors
 from spin_dspy.plan.steps import Step
 
 Status = Literal["accomplished", "partially accomplished", "not accomplished"]
@@ -21,14 +22,40 @@ class StepRecord(Step):
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    """Where a run could have stopped. `None` means that no prefix does."""
+class Label:
+    """Which steps a run's query needed.
 
-    covered_at: int | None
-    answered_at: int | None = None
+    Give `needed`, or `covered_at`, which stands for steps 1 to `covered_at`. With neither, or with
+    `complete=False`, even the whole plan does not cover the query, and `covered_at` is `None`.
+    """
+
+    covered_at: int | None = None
+    answered_at: int | None = None  # the first step after which the outputs held the answer
     sure: bool = True
     labelled_by: str | None = None
     answer_judged: bool = True  # False: nobody read the outputs, so `answered_at` says nothing
+    needed: frozenset[int] | None = None
+    goals: frozenset[int] | None = None  # the steps whose result or action the query asks for
+    unscored: frozenset[int] = frozenset()  # undecided steps, left out of losses and measures
+    complete: bool = True
+
+    def __post_init__(self) -> None:
+        if self.needed:
+            object.__setattr__(self, "covered_at", max(self.needed) if self.complete else None)
+        elif not self.goals:
+            object.__setattr__(self, "complete", self.covered_at is not None)
+
+    @property
+    def last_step(self) -> int:
+        """The highest step that the label names, to check it against a plan."""
+        numbers = (self.covered_at or 0, self.answered_at or 0, *self.unscored)
+        return max(*numbers, *self.needed or (), *self.goals or ())
+
+    def for_plan(self, steps: Sequence[Step]) -> "Label":
+        """Where only the goals are given, they and all that they depend on are needed."""
+        if self.needed or not self.goals:
+            return self
+        return replace(self, needed=self.goals | ancestors(steps, self.goals))
 
 
 @dataclass(slots=True)
@@ -43,7 +70,7 @@ class Run:
     name: str = ""  # what an outcomes file's `run` is matched against
     source: str = ""  # the folder, for figures by source; never an absolute path
     scenario: str = ""  # shared by the runs of one question; the unit of every split
-    outcome: Outcome | None = None  # None until labelled
+    label: Label | None = None  # None until labelled
     already_cut: bool = False  # something shortened the plan, so it cannot calibrate a threshold
     synthetic: bool = False
     answer: str | None = None
@@ -52,17 +79,33 @@ class Run:
     effort: Mapping[str, float] = field(default_factory=dict)  # calls, tokens and seconds
 
     @property
+    def outcome(self) -> Label | None:
+        """The first release's name for `label`."""
+        return self.label
+
+    @property
+    def needed(self) -> frozenset[int] | None:
+        """The needed steps. `None` if unlabelled, or if the plan does not cover the query."""
+        if self.label is None or self.label.covered_at is None:
+            return None
+        return self.label.needed or frozenset(range(1, self.label.covered_at + 1))
+
+    @property
+    def unscored(self) -> frozenset[int]:
+        return self.label.unscored if self.label else frozenset()
+
+    @property
     def covered_at(self) -> int | None:
-        return self.outcome.covered_at if self.outcome else None
+        return self.label.covered_at if self.label else None
 
     @property
     def answered_at(self) -> int | None:
-        return self.outcome.answered_at if self.outcome else None
+        return self.label.answered_at if self.label else None
 
     @property
     def answer_judged(self) -> bool:
         """Whether `answered_at` is a verdict on real outputs, even where it is `None`."""
-        return self.outcome is not None and self.outcome.answer_judged and self.executed
+        return self.label is not None and self.label.answer_judged and self.executed
 
     @property
     def executed(self) -> bool:

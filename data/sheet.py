@@ -54,7 +54,7 @@ def _row(run: Run) -> Record:
 
 
 def _suggestion(run: Run) -> str:
-    if run.outcome is None:
+    if run.label is None:
         return ""
     answered = f", answered_at {run.answered_at or 'none'}" if run.answer_judged else ""
     return f"covered_at {run.covered_at or 'none'}{answered}"

@@ -64,7 +64,9 @@ def _trained_on(run: Run) -> tuple[object, ...]:
         (s.task, s.agent, s.depends_on, s.expected_output, s.output, s.error, s.grade)
         for s in run.steps
     ]
-    label = run.outcome and (run.covered_at, run.answered_at)
+    label: object = run.label and (run.covered_at, run.answered_at)
+    if run.label and run.label.needed:
+        label = (run.covered_at, run.answered_at, sorted(run.label.needed), sorted(run.unscored))
     return run.scenario, run.query, steps, label, run.already_cut
 
 

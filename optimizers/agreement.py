@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 
 ENOUGH_TO_TELL = 20  # runs
 
@@ -27,8 +27,8 @@ class Agreement:
         return self.runs >= ENOUGH_TO_TELL and 1 > self.covered_at <= self.whole_plan
 
 
-def agreement(pairs: Sequence[tuple[Run, Outcome]]) -> Agreement | None:
-    """Compare each labelled run with the judge's outcome for it."""
+def agreement(pairs: Sequence[tuple[Run, Label]]) -> Agreement | None:
+    """Compare each labelled run with the judge's label for it."""
     if not pairs:
         return None
     early = [

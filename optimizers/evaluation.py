@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 
 def labelled_runs(runs: Sequence[Run]) -> list[Run]:
-    labelled = [run for run in runs if run.outcome and run.steps]
+    labelled = [run for run in runs if run.label and run.steps]
     if not labelled:
         raise InputError(
             f"none of the {len(runs)} runs has a label. Have a model write labels with "

@@ -37,7 +37,7 @@ def sample(runs: Sequence[Run]) -> list[Run]:
     Every scenario gives one run before any gives a second, because the risk that can be
     calibrated depends on the number of scenarios. Uncut plans go first for the same reason.
     """
-    labelled = [run for run in runs if run.outcome and run.steps]
+    labelled = [run for run in runs if run.label and run.steps]
     order = sorted(enumerate(labelled), key=lambda pair: (pair[1].already_cut, _shuffled(pair[1])))
     taken: Counter[str] = Counter()
     turns = []
@@ -59,9 +59,9 @@ def examples_from(runs: Sequence[Run]) -> list[Example]:
     """Return the logged plans and their variations, whatever the order of the runs."""
     examples, whole = [], []
     for run in sorted(runs, key=_shuffled):
-        if not run.outcome or len(run.steps) > MAX_STEPS:
+        if not run.label or len(run.steps) > MAX_STEPS:
             continue
-        weight = 1 if run.outcome.sure else UNSURE_WEIGHT
+        weight = 1 if run.label.sure else UNSURE_WEIGHT
         weight *= 1 if run.covered_at else UNCOVERED_WEIGHT
         needed = min(run.covered_at or len(run.steps), len(run.steps))
         example = Example(run.query, run.steps, needed, weight, frozenset([run.scenario]))

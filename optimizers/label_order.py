@@ -15,8 +15,8 @@ def most_useful_first(runs: Sequence[Run]) -> list[Run]:
     seen = Counter(run.scenario for run in runs if run.covered_at and not run.already_cut)
     ranked = []
     for run in sorted(_shuffled(runs), key=lambda run: run.already_cut):
-        ranked.append(((run.outcome is not None, run.already_cut, seen[run.scenario]), run))
-        seen[run.scenario] += run.outcome is None
+        ranked.append(((run.label is not None, run.already_cut, seen[run.scenario]), run))
+        seen[run.scenario] += run.label is None
     return [run for _, run in sorted(ranked, key=lambda pair: pair[0])]
 
 

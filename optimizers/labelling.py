@@ -10,7 +10,7 @@ from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows, ste
 from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.found import Record, Unreadable
 from spin_dspy.data.run_text import clipped
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
@@ -55,13 +55,13 @@ class Labelling:
         self._judged = _earlier_verdicts(output.path, lm.model)
 
     def to_label(self) -> list[Run]:
-        return [run for run in most_useful_first(self.runs) if run.outcome is None]
+        return [run for run in most_useful_first(self.runs) if run.label is None]
 
     def to_check(self, count: int) -> list[Run]:
         sample = check_sample(self._labelled_by_others(), count)
         return [run for run in sample if _key(run) not in self._judged]
 
-    def compared(self) -> list[tuple[Run, Outcome]]:
+    def compared(self) -> list[tuple[Run, Label]]:
         """The runs that have both someone else's label and this judge's."""
         names = {name for name, _ in self._judged}
         others = [run for run in self._labelled_by_others() if run.name in names]
@@ -69,11 +69,11 @@ class Labelling:
 
     def doubtful(self) -> list[Run]:
         """The runs whose label is not sure, or that got no usable reply."""
-        failed = {run.name for run in self.failed if run.outcome is None}
+        failed = {run.name for run in self.failed if run.label is None}
         return [
             run
             for run in most_useful_first(self.runs)
-            if run.name in failed or (run.outcome and not run.outcome.sure)
+            if run.name in failed or (run.label and not run.label.sure)
         ]
 
     def estimate(self, runs: Iterable[Run]) -> Estimate:
@@ -107,22 +107,22 @@ class Labelling:
                 raise ModelError(f"the judge gives no usable reply: {error}") from error
             return False
         self._failures_in_a_row = 0
-        self._output.add([_row(run, verdict.outcome, verdict.rationale)])
-        self._judged[_key(run)] = verdict.outcome
-        is_new = run.outcome is None
-        run.outcome = run.outcome or verdict.outcome
+        self._output.add([_row(run, verdict.label, verdict.rationale)])
+        self._judged[_key(run)] = verdict.label
+        is_new = run.label is None
+        run.label = run.label or verdict.label
         return is_new
 
     def _labelled_by_others(self) -> list[Run]:
-        return [r for r in self.runs if r.outcome and r.outcome.labelled_by != self.lm.model]
+        return [r for r in self.runs if r.label and r.label.labelled_by != self.lm.model]
 
 
 def _key(run: Run) -> tuple[str, str]:
     return run.name, plan_hash(run)
 
 
-def _row(run: Run, judged: Outcome, rationale: str) -> Record:
-    label = run.outcome or judged
+def _row(run: Run, judged: Label, rationale: str) -> Record:
+    label = run.label or judged
     row: Record = {
         "run": run.name,
         "scenario": run.scenario,
@@ -133,14 +133,14 @@ def _row(run: Run, judged: Outcome, rationale: str) -> Record:
         "labelled_by": label.labelled_by or "an existing label",
         "rationale": clipped(rationale, _RATIONALE),
     }
-    if run.outcome:
+    if run.label:
         row["checked_by"] = judged.labelled_by
         row["checked_covered_at"] = judged.covered_at
         row["checked_answered_at"] = judged.answered_at
     return row | {"plan_hash": plan_hash(run), "version": VERSION}
 
 
-def _earlier_verdicts(path: Path, model: str) -> dict[tuple[str, str], Outcome]:
+def _earlier_verdicts(path: Path, model: str) -> dict[tuple[str, str], Label]:
     verdicts = {}
     for line, row in read_rows(path) if path.exists() else ():
         if model in (row.get("labelled_by"), row.get("checked_by")):
@@ -149,5 +149,5 @@ def _earlier_verdicts(path: Path, model: str) -> dict[tuple[str, str], Outcome]:
                 steps = step_in(row, f"{prefix}covered_at"), step_in(row, f"{prefix}answered_at")
             except Unreadable as error:
                 raise InputError(f"{path}, line {line}: {error}") from error
-            verdicts[str(row["run"]), str(row.get("plan_hash"))] = Outcome(*steps)
+            verdicts[str(row["run"]), str(row.get("plan_hash"))] = Label(*steps)
     return verdicts

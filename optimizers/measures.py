@@ -54,7 +54,7 @@ def auc(runs: Sequence[Run], scores: Sequence[Sequence[float]]) -> float | None:
     covering: list[float] = []
     lacking: list[float] = []
     for run, row in zip(runs, scores, strict=True):
-        if run.outcome:
+        if run.label:
             for k, score in zip(range(1, len(run.steps)), row, strict=False):
                 covers = run.covered_at is not None and k >= run.covered_at
                 (covering if covers else lacking).append(score)

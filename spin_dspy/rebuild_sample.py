@@ -12,7 +12,7 @@ from spin_dspy.data.plant.assets import PlantError
 from spin_dspy.data.plant.scenarios import WrittenPlan, written_plans
 from spin_dspy.data.plant.toolbox import plant_tools
 from spin_dspy.data.readers.minimal import as_minimal
-from spin_dspy.data.runs import Outcome, Run, StepRecord
+from spin_dspy.data.runs import Label, Run, StepRecord
 from spin_dspy.data.sample import SAMPLE
 from spin_dspy.execution.executor import execute
 from spin_dspy.files import write_text
@@ -41,7 +41,7 @@ def _labelled_run(plan: WrittenPlan, position: int) -> Run:
         name=f"{scenario}-{position}",
         source="synthetic sample",
         scenario=scenario,
-        outcome=Outcome(covered_at, answered_at),
+        label=Label(covered_at, answered_at),
         synthetic=True,
     )
 

@@ -65,7 +65,7 @@ def drop_copies(runs: list[FoundRun]) -> list[FoundRun]:
             # The copy that lay beside its timing knows the most.
             kept, *rest = sorted(group, key=lambda found: -len(found.run.effort))
             kept.copies = tuple(rest)
-            kept.run.outcome = next((f.run.outcome for f in group if f.run.outcome), None)
+            kept.run.label = next((f.run.label for f in group if f.run.label), None)
             copies.update(map(id, rest))
     return [found for found in runs if id(found) not in copies] if copies else runs
 

@@ -19,7 +19,7 @@ from spin_dspy.data.readers.found import (
     id_text,
     output_text,
 )
-from spin_dspy.data.runs import Outcome, Run, State, Status, StepRecord
+from spin_dspy.data.runs import Label, Run, State, Status, StepRecord
 from spin_dspy.data.tool_errors import hidden_error
 
 FORMAT = "spin-run"
@@ -50,6 +50,11 @@ class _Run(Struct):
     expected: str | None = None
     covered_at: int | UnsetType | None = UNSET
     answered_at: int | UnsetType | None = UNSET
+    needed: frozenset[int] | None = None
+    goals: frozenset[int] | None = None
+    unscored: frozenset[int] | None = None
+    complete: bool | None = None
+    sure: bool | None = None
     labelled: bool | None = None  # a table cannot leave out `covered_at` in some rows only
 
 
@@ -62,11 +67,12 @@ def read_minimal(record: Record) -> FoundRun:
         )
     logged = msgspec.convert(record, _Run, strict=False)
     check_size(logged.query, len(logged.steps))
+    steps = [_record(number, step) for number, step in enumerate(logged.steps, 1)]
     run = Run(
         logged.query,
-        [_record(number, step) for number, step in enumerate(logged.steps, 1)],
+        steps,
         source=logged.source or "",
-        outcome=_outcome(logged),
+        label=_label(logged, steps),
         already_cut=bool(logged.already_cut),
         synthetic=bool(logged.synthetic),
         answer=logged.answer,
@@ -94,12 +100,17 @@ def as_minimal(run: Run) -> Record:
         ],
         "answer": run.answer,
         "expected": run.expected,
-        "labelled": run.outcome is not None,
+        "labelled": run.label is not None,
     }
     row = {key: value for key, value in row.items() if value not in (None, "")}
-    if run.outcome:
+    if run.label:
         row["covered_at"] = run.covered_at
-    if run.outcome and run.outcome.answer_judged:
+        for name in ("needed", "goals", "unscored"):
+            if numbers := getattr(run.label, name):
+                row[name] = sorted(numbers)
+        if run.label.needed:
+            row["complete"] = run.label.complete
+    if run.label and run.label.answer_judged:
         row["answered_at"] = run.answered_at
     return row
 
@@ -135,12 +146,26 @@ def _grade(number: int, logged: str) -> Status:
     return grade
 
 
-def _outcome(logged: _Run) -> Outcome | None:
-    if logged.covered_at is UNSET or (logged.covered_at is None and logged.labelled is False):
+def _label(logged: _Run, steps: list[StepRecord]) -> Label | None:
+    no_prefix = logged.covered_at is UNSET or (
+        logged.covered_at is None and logged.labelled is False
+    )
+    if no_prefix and not (logged.needed or logged.goals or logged.complete is False):
         return None
-    answered_at = None if logged.answered_at is UNSET else logged.answered_at
-    for name, step in (("covered_at", logged.covered_at), ("answered_at", answered_at)):
-        if step is not None and not 1 <= step <= len(logged.steps):
-            raise Unreadable(f"{name} is {step}, but the plan has steps 1 to {len(logged.steps)}")
-    unread = logged.answered_at is UNSET and any(s.output is not None for s in logged.steps)
-    return Outcome(logged.covered_at, answered_at, answer_judged=not unread)
+    label = Label(
+        logged.covered_at or None,
+        logged.answered_at or None,
+        sure=logged.sure is not False,
+        answer_judged=logged.answered_at is not UNSET or all(s.output is None for s in steps),
+        needed=logged.needed or None,
+        goals=logged.goals or None,
+        unscored=logged.unscored or frozenset(),
+        complete=logged.complete is not False,
+    )
+    for name in ("covered_at", "answered_at", "needed", "goals", "unscored"):
+        value = getattr(logged, name)
+        for step in [value] if isinstance(value, int) else value or ():
+            if not 1 <= step <= len(steps):
+                verb = "is" if isinstance(value, int) else "holds"
+                raise Unreadable(f"{name} {verb} {step}, but the plan has steps 1 to {len(steps)}")
+    return label.for_plan(steps)

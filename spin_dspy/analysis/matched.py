@@ -44,7 +44,7 @@ def _length(run: Run) -> float:
 
 
 def _covered(run: Run) -> float | None:
-    if not run.outcome:
+    if not run.label:
         return None
     return run.covered_at is not None and run.covered_at <= steps_taken(run)[-1].number
 

@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
         result["sheet"] = {"file": str(sheet.path), "added": sheet.add(for_a_person)}
     scenarios = calibration_scenarios(runs)
     result |= {
-        "unlabelled": sum(run.outcome is None for run in runs),
+        "unlabelled": sum(run.label is None for run in runs),
         "risk": arguments.risk,
         "scenarios": scenarios,
         "more_scenarios_needed": max(0, needed - scenarios),

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import dspy
 
 from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.signatures.judge import FindAnswer, FindCoverage
@@ -30,7 +30,7 @@ class Judge(dspy.Module):
         self.find_answer = dspy.Predict(FindAnswer)
 
     def forward(self, run: Run) -> dspy.Prediction:
-        """Return `.outcome` and `.rationale`, or raise `ModelError`."""
+        """Return `.label` and `.rationale`, or raise `ModelError`."""
         lm = dspy.settings.lm
         found: dict[str, int | None] = {}
         replies = []
@@ -43,7 +43,7 @@ class Judge(dspy.Module):
         covered_at, answered_at = found["covered_at"], found.get("answered_at")
         sure = all(reply.sure for reply in replies) and not _conflict(run, covered_at, answered_at)
         return dspy.Prediction(
-            outcome=Outcome(covered_at, answered_at, sure, lm.model),
+            label=Label(covered_at, answered_at, sure, lm.model),
             rationale=" ".join(reply.rationale for reply in replies).strip(),
         )
 

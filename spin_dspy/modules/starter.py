@@ -28,12 +28,12 @@ def tight_steps(run: Run) -> list[Step]:
 
 def tightest_runs(runs: Iterable[Run]) -> list[Run]:
     """For each scenario, the run that covers its query soonest, a sure label first."""
-    covered = [run for run in runs if run.outcome and run.covered_at]
+    covered = [run for run in runs if run.label and run.covered_at]
     # Trajectories of some arms log neither dependencies nor expected outputs.
     covered.sort(
         key=lambda run: (
             not run.steps[0].expected_output,
-            not (run.outcome and run.outcome.sure),
+            not (run.label and run.label.sure),
             run.covered_at,
         )
     )

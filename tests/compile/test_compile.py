@@ -166,7 +166,7 @@ def test_other_modules_compile_and_survive_saving(module):
     ("runs", "options", "message"),
     [
         (lambda runs: runs[:60], {}, r"needs 49 calibration scenarios.*ask for a risk of 0\.\d+"),
-        (lambda runs: [replace(r, outcome=None) for r in runs], {}, "spin-dspy label"),
+        (lambda runs: [replace(r, label=None) for r in runs], {}, "spin-dspy label"),
         (list, {"max_calls": 20}, "raise --max-calls to about"),
         (list, {"risk": 2.0}, "above 0 and below 1"),
         (list, {"optimizers": ("gate",), "gate": False}, "neither --no-gate"),

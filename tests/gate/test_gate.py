@@ -73,7 +73,7 @@ def test_saved_gates_hold_numbers_only_and_score_the_same(gate, output_gate):
     for saved in (gate.model_dump_json(), output_gate.model_dump_json()):
         assert '"' not in re.sub(r'"[a-z_]+":', "", saved)
         assert len(saved) < 500_000
-    run = replace(plant_run("air dryer", "speed", 2), outcome=None)
+    run = replace(plant_run("air dryer", "speed", 2), label=None)
     loaded = Gate.model_validate_json(gate.model_dump_json())
     assert loaded.scores(run.query, run.steps) == gate.scores(run.query, run.steps)
 

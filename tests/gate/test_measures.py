@@ -39,7 +39,7 @@ def test_a_measure_with_nothing_to_count_is_none():
 
 @given(st.lists(st.sampled_from([0.0, 0.3, 0.5, 1.0]), min_size=6, max_size=6))
 def test_auc_agrees_with_scikit_learn_even_with_ties(scores):
-    unlabelled = replace(bare_run(2, 1), outcome=None)
+    unlabelled = replace(bare_run(2, 1), label=None)
     runs = [bare_run(5, 3), bare_run(3, None), unlabelled]
     expected = roc_auc_score([0, 0, 1, 1, 0, 0], scores)
     assert auc(runs, [scores[:4], scores[4:], [0.9]]) == pytest.approx(expected)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from spin_dspy.data.logs import read_logs
-from spin_dspy.data.runs import Outcome
+from spin_dspy.data.runs import Label
 from spin_dspy.data.splits import fold_of
 from spin_dspy.errors import InputError
 from spin_dspy.optimizers import gate_examples
@@ -25,9 +25,7 @@ def test_out_of_fold_scores_come_in_order_and_rank_well(scored):
 def test_nothing_of_a_held_out_scenario_reaches_the_gate():
     runs = plant_runs()[:18]
     held_out = {runs[0].scenario, runs[7].scenario}
-    relabelled = [
-        replace(run, outcome=Outcome(3)) if run.scenario in held_out else run for run in runs
-    ]
+    relabelled = [replace(run, label=Label(3)) if run.scenario in held_out else run for run in runs]
     assert GateTrainer(runs).fit(held_out) == GateTrainer(relabelled).fit(held_out)
     assert GateTrainer(runs).fit().scorer != GateTrainer(relabelled).fit().scorer
 

@@ -8,7 +8,7 @@ from spin_dspy.data.logs import read_logs
 from spin_dspy.data.readers.formats import read_record
 from spin_dspy.data.readers.found import Unreadable
 from spin_dspy.data.readers.minimal import as_minimal
-from spin_dspy.data.runs import Outcome, StepRecord
+from spin_dspy.data.runs import Label, StepRecord
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.execution.executor import execute
 from spin_dspy.plan.agents import Agent
@@ -97,10 +97,10 @@ def test_the_minimal_form_round_trips():
     ]
     runs = read_logs(write("logs/runs.jsonl", rows), strict=True).runs
     assert [run.name for run in runs] == ["7", "b", "c"]
-    assert [run.outcome for run in runs] == [
-        Outcome(None, answer_judged=False),
+    assert [run.label for run in runs] == [
+        Label(None, answer_judged=False),
         None,
-        Outcome(2, 1),
+        Label(2, 1),
     ]
     assert read_logs(write("again/runs.jsonl", list(map(as_minimal, runs)))).runs == runs
 

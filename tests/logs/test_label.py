@@ -48,7 +48,7 @@ def test_labels_name_their_model_and_a_second_run_asks_nothing(label, out):
     assert (result["scenarios"], result["more_scenarios_needed"]) == (3, 46)
     sent = sum(len(m["content"]) for body in server.requests for m in body["messages"]) / 4
     assert estimate["tokens_sent"] == pytest.approx(sent, rel=0.25)
-    outcomes = {run.outcome for run in read_logs("logs", out).runs}
+    outcomes = {run.label for run in read_logs("logs", out).runs}
     assert [(o.covered_at, o.labelled_by) for o in outcomes] == [(2, "hosted_vllm/judge")]
 
 
@@ -131,7 +131,7 @@ def test_a_sheet_survives_a_spreadsheet_and_grows_without_losing_work(label):
     assert label("--out", "sheet.csv")["sheet"]["added"] == 1
     assert Path("sheet.csv").read_bytes().startswith(filled)
     logs = read_logs("logs", "sheet.csv")
-    labelled = {run.name: run.covered_at for run in logs.runs if run.outcome}
+    labelled = {run.name: run.covered_at for run in logs.runs if run.label}
     assert (labelled, logs.warnings) == ({"=1+1": 2, "never": None}, [])
 
 
@@ -170,4 +170,4 @@ def test_the_embedded_model_labels_with_a_warning_and_is_never_sure(capsys):
     write("logs/run.json", saved_run())
     assert main(["label", "logs", "--lm", "embedded", "--out", "labels.jsonl"]) == 0
     assert "not fit to judge" in capsys.readouterr().err
-    assert read_logs("logs", "labels.jsonl").runs[0].outcome.sure is False
+    assert read_logs("logs", "labels.jsonl").runs[0].label.sure is False

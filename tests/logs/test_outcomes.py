@@ -3,7 +3,7 @@ import json
 import pytest
 
 from spin_dspy.data.logs import read_logs
-from spin_dspy.data.runs import Outcome
+from spin_dspy.data.runs import Label
 from spin_dspy.errors import InputError
 from support.logs import minimal, write
 
@@ -34,7 +34,7 @@ def logs(scratch_folder):
 )  # fmt: skip
 def test_labels_read_the_same_however_they_were_saved(name, content):
     logs = read_logs("runs", write(name, content))
-    assert [run.outcome for run in logs.runs] == [Outcome(2, 1, False), Outcome(None)]
+    assert [run.label for run in logs.runs] == [Label(2, 1, False), Label(None)]
     assert logs.warnings == []
 
 
@@ -73,7 +73,7 @@ def test_a_label_that_does_not_fit_is_reported_and_not_used(label, problem):
     write("runs/old/a.json", minimal("C?"))
     logs = read_logs("runs", write("o.jsonl", [{"run": "runs/a.json", "covered_at": 1} | label]))
     assert problem in logs.warnings[0]
-    assert not any(run.outcome for run in logs.runs)
+    assert not any(run.label for run in logs.runs)
 
 
 def test_accents_match_however_they_are_composed():

@@ -20,9 +20,7 @@ def labels(shared, name):
 
 def test_the_bundled_labels_are_exactly_the_artifacts(shared, artifact):
     read = {
-        run.name: (len(run.steps), run.covered_at, run.answered_at)
-        for run in artifact
-        if run.outcome
+        run.name: (len(run.steps), run.covered_at, run.answered_at) for run in artifact if run.label
     }
     assert len(read) == 689
     assert sum(name.startswith("[BASE]") for name in read) == 380
@@ -50,21 +48,21 @@ def test_a_rerun_under_the_same_name_gets_only_the_labels_that_still_hold(shared
     (run,) = read_logs(write(path, log)).runs
     assert run.covered_at and run.answered_at is None and not run.answer_judged
     log["trajectory"][0]["task_description"] = "Another task"
-    assert read_logs(write(path, log)).runs[0].outcome is None
+    assert read_logs(write(path, log)).runs[0].label is None
 
 
 def test_the_paper_critics_plans_take_their_labels(shared):
     logs = read_logs(shared / "assetopsbench/plan", shared / "labels/paper_critic.jsonl")
     judged = [run for run in logs.runs if run.source == "plan/[SPIN]Model_16"]
     assert (len(judged), logs.warnings) == (112, [])
-    assert all(run.outcome and run.already_cut for run in judged)
+    assert all(run.label and run.already_cut for run in judged)
 
 
 def test_all_of_smartgrid_reads(shared):
     logs = read_logs(shared / "smartgrid", shared / "labels/smartgrid.jsonl", strict=True)
     planned = [run for run in logs.runs if run.source == "plan_execute"]
     assert (len(logs.runs), len(planned), len(logs.empty), logs.warnings) == (46, 41, 1, [])
-    assert all(run.outcome and run.passed is not None and run.expected for run in planned)
+    assert all(run.label and run.passed is not None and run.expected for run in planned)
     steps = [step for run in logs.runs for step in run.steps]
     hidden = [s for s in steps if (s.output or "").startswith(("Error executing", '{\n  "error"'))]
     assert len(hidden) > 30

@@ -4,7 +4,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spin_dspy.data.runs import Outcome, Run
+from spin_dspy.data.runs import Label, Run
 from spin_dspy.data.splits import fingerprint, fold_of, question_key, split
 
 RUNS = [Run(f"Q{n}", [], scenario=question_key(f"Q{n % 2000}")) for n in range(4000)]
@@ -36,4 +36,4 @@ def test_other_assets_and_other_scripts_are_other_questions():
 def test_the_fingerprint_sees_labels_and_not_order():
     runs = RUNS[:5]
     assert fingerprint(runs) == fingerprint(runs[::-1])
-    assert fingerprint(runs) != fingerprint([replace(runs[0], outcome=Outcome(None)), *runs[1:]])
+    assert fingerprint(runs) != fingerprint([replace(runs[0], label=Label(None)), *runs[1:]])

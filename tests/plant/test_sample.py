@@ -31,7 +31,7 @@ def test_every_run_is_labelled_executed_and_called_synthetic(runs):
     assert len(runs) == len(SAMPLE.read_text(encoding="utf-8").splitlines())
     for run in runs:
         assert run.synthetic and run.source == "synthetic sample"
-        assert run.outcome and run.executed
+        assert run.label and run.executed
         assert 1 <= len(run.steps) <= 6
         assert validate(render(Plan(steps=run.steps))).ok
 

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from spin_dspy.data.runs import Outcome, Run, StepRecord
+from spin_dspy.data.runs import Label, Run, StepRecord
 
 ASSETS = ("feed pump", "cooling fan", "air dryer", "steam valve", "ore crusher", "main hoist")
 SIGNALS = ("pressure", "vibration", "speed", "current")
@@ -19,7 +19,7 @@ def record(number, task, output=None, agent="plant", after=(), **fields):
 def bare_run(steps, covered_at, answered_at=None, scenario="s", **fields):
     """A run of which only the length and the labels matter."""
     records = [record(number, f"task {number}") for number in range(1, steps + 1)]
-    return Run("q", records, scenario=scenario, outcome=Outcome(covered_at, answered_at), **fields)
+    return Run("q", records, scenario=scenario, label=Label(covered_at, answered_at), **fields)
 
 
 def plant_run(asset, signal, covered_at, works=True):
@@ -46,8 +46,8 @@ def plant_run(asset, signal, covered_at, works=True):
             (1, 2, 3), tasks, outputs, ("sensors", "analysis", "orders"), strict=True
         )
     ]
-    outcome = Outcome(covered_at, covered_at if works else None)
-    return Run(query, steps, scenario=query, outcome=outcome)
+    label = Label(covered_at, covered_at if works else None)
+    return Run(query, steps, scenario=query, label=label)
 
 
 def plant_runs():
