@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from spin_dspy.analysis.arms import Arms, by_scenario, has_repeats
 from spin_dspy.data.outcomes import text_hash
 from spin_dspy.data.runs import Run
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text, write_text
 
 VERSION = 1
@@ -58,17 +58,12 @@ class Labels:
         return self._by_hash.get(_run_hash(run))
 
     def add(self, run: Run, modes: list[str], labelled_by: str, rationale: str) -> None:
-        label = Label(
-            run=run.name,
-            run_hash=_run_hash(run),
-            modes=modes,
-            labelled_by=labelled_by,
-            rationale=rationale,
+        key = _run_hash(run)
+        self._by_hash[key] = Label(
+            run=run.name, run_hash=key, modes=modes, labelled_by=labelled_by, rationale=rationale
         )
-        self._by_hash[label.run_hash] = label
-        write_text(
-            self.path, "".join(f"{row.model_dump_json()}\n" for row in self._by_hash.values())
-        )
+        lines = (f"{label.model_dump_json()}\n" for label in self._by_hash.values())
+        write_text(self.path, "".join(lines))
 
     def _read(self, line: str, number: int) -> Label:
         place = f"{self.path}, line {number}"
@@ -77,8 +72,7 @@ class Labels:
                 raise InputError(f"{place}: version {version} needs a newer spin-dspy")
             label = Label.model_validate_json(line)
         except ValidationError as error:
-            fault = error.errors()[0]
-            cause = ": ".join([*map(str, fault["loc"]), fault["msg"]])
+            cause = first_fault(error, "the line")
             raise InputError(f"{place}: not a failure-mode label: {cause}") from error
         if unknown := [mode for mode in label.modes if mode not in MODES]:
             raise InputError(f"{place}: there is no failure mode {unknown[0]!r}")
@@ -91,12 +85,8 @@ class _Versioned(BaseModel):
 
 def _run_hash(run: Run) -> str:
     """Reruns have the same file names, and their outputs differ."""
-    texts = [
-        text or ""
-        for step in run.steps
-        for text in (step.task, step.agent, step.output, step.error)
-    ]
-    return text_hash([run.query, *texts])
+    fields = [(step.task, step.agent, step.output, step.error) for step in run.steps]
+    return text_hash([run.query, *(text or "" for texts in fields for text in texts)])
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,8 +1,9 @@
-"""Running MCP-Bench tasks with SPIN on, off and in each ablation, and measuring the runs."""
+"""Running MCP-Bench tasks with SPIN on, off and in each ablation, and logging their measures."""
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -14,6 +15,7 @@ from spin_dspy.errors import ModelError
 from spin_dspy.execution.scheduler import Limits
 from spin_dspy.lm.models import using
 from spin_dspy.lm.usage import metered
+from spin_dspy.mlflow_store import open_tracking, store_errors
 from spin_dspy.modules.bench_judge import JUDGED, BenchJudge
 from spin_dspy.modules.tool import schema_problems
 from spin_dspy.plan.agents import Agent
@@ -23,6 +25,8 @@ from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
 
+EXPERIMENT = "spin-dspy-bench"
+VERSION = 1
 Measures = dict[str, float | None]
 
 
@@ -124,3 +128,27 @@ def summarise(results: Sequence[TaskResult]) -> Measures:
         values = [value for result in results if (value := result.measures[name]) is not None]
         means[name] = fmean(values) if values else None
     return means
+
+
+@contextmanager
+def tracked_bench(settings: Mapping[str, object]) -> Iterator[str]:
+    """Gives the parent run's id."""
+    open_tracking(EXPERIMENT)
+    import mlflow
+
+    with store_errors(), mlflow.start_run(run_name="bench") as parent:
+        mlflow.log_params(dict(settings))
+        yield parent.info.run_id
+
+
+def log_arm(arm: str, results: Sequence[TaskResult]) -> None:
+    import mlflow
+
+    tasks = [
+        {**vars(result), "calls": [call.model_dump(mode="json") for call in result.calls]}
+        for result in results
+    ]
+    with mlflow.start_run(run_name=arm, nested=True):
+        mlflow.log_param("arm", arm)
+        mlflow.log_metrics({k: v for k, v in summarise(results).items() if v is not None})
+        mlflow.log_dict({"version": VERSION, "tasks": tasks}, "tasks.json")

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, first_fault
 from spin_dspy.execution.mcp_config import read_json
 from spin_dspy.files import MEGABYTE
 
@@ -58,9 +58,7 @@ def read_tasks(path: Path, available: Collection[str]) -> list[BenchTask]:
     try:
         groups = _File.model_validate(read_json(path, MAX_BYTES)).server_tasks
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        cause = f"{place}: {first['msg']}" if place else 'expected {"server_tasks": [...]}'
+        cause = first_fault(error, 'expected {"server_tasks": [...]}')
         raise InputError(f"{path}: not an MCP-Bench task file: {cause}") from error
     spellings = {name.casefold(): name for name in available}
     tasks = []

@@ -45,15 +45,11 @@ def validity_by_folder(checks: Sequence[Check]) -> list[FolderValidity]:
     folders = defaultdict(list)
     for check in checks:
         folders[str(PurePath(check.file).parent)].append(check)
-    return [
-        FolderValidity(
-            folder,
-            plans=len(held),
-            valid=sum(not check.problems for check in held),
-            valid_after_mending=sum(check.mended is not None for check in held),
-            codes=dict(
-                Counter(code for check in held for code in sorted({p.code for p in check.problems}))
-            ),
-        )
-        for folder, held in folders.items()
-    ]
+    return [_validity(folder, held) for folder, held in folders.items()]
+
+
+def _validity(folder: str, checks: Sequence[Check]) -> FolderValidity:
+    valid = sum(not check.problems for check in checks)
+    mended = sum(check.mended is not None for check in checks)
+    codes = Counter(code for c in checks for code in sorted({p.code for p in c.problems}))
+    return FolderValidity(folder, len(checks), valid, mended, dict(codes))

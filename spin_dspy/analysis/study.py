@@ -6,9 +6,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
-from spin_dspy.analysis.arms import Arms, ArmSummary, summarise
+from spin_dspy.analysis.arms import Arms, ArmSummary, Comparison, compare, summarise
 from spin_dspy.analysis.failure_modes import MODES, Labels, ModeRates, mode_rates
-from spin_dspy.analysis.matched import Comparison, compare
 from spin_dspy.data.outcomes_writer import csv_text
 from spin_dspy.files import write_text
 
@@ -49,16 +48,11 @@ def as_json(study: Study) -> list[Row]:
     rows = []
     for source, summary in study.summaries.items():
         comparison, rates = study.comparisons.get(source), study.failure_modes.get(source)
-        rows.append(
-            {
-                "version": VERSION,
-                **_totals(summary),
-                **summary.means,
-                "deviations": summary.deviations,
-                "against_baseline": asdict(comparison) if comparison else None,
-                "failure_modes": asdict(rates) if rates else None,
-            }
-        )
+        row = {"version": VERSION, **_totals(summary), **summary.means}
+        row["deviations"] = summary.deviations
+        row["against_baseline"] = asdict(comparison) if comparison else None
+        row["failure_modes"] = asdict(rates) if rates else None
+        rows.append(row)
     return rows
 
 
@@ -79,13 +73,8 @@ def save_tables(study: Study, folder: Path) -> list[Path]:
             for measure, pair in comparison.paired.items()
         ],
         "failure_modes": [
-            {
-                "source": source,
-                "scenarios": rates.scenarios,
-                "mode": mode,
-                "name": MODES[mode],
-                "share": share,
-            }
+            {"source": source, "scenarios": rates.scenarios}
+            | {"mode": mode, "name": MODES[mode], "share": share}
             for source, rates in study.failure_modes.items()
             for mode, share in rates.shares.items()
         ],

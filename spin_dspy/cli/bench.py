@@ -16,12 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("tasks", type=Path, metavar="TASKS", help="an MCP-Bench task file")
     add("--mcp", type=Path, required=True, metavar="FILE", help="an mcpServers file")
     add("--program", metavar="FILE", help="a compiled program (default: the paper's loop)")
-    add(
-        "--arm",
-        action="append",
-        choices=ARMS,
-        help="run only this arm; may be repeated (default: all four)",
-    )
+    add("--arm", action="append", choices=ARMS, help="an arm to run; repeatable (default: all)")
     add("--limit", type=at_least(int, 1), metavar="N", help="run only the first N tasks")
     add("--judge", metavar="MODEL", help="the judging model, or none (default: the --lm model)")
     add_step_arguments(parser)
@@ -33,8 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     tasks = read_tasks(arguments.tasks, servers)[: arguments.limit]
     import dspy
 
-    from spin_dspy.analysis.mcp_bench import run_task, summarise
-    from spin_dspy.analysis.mcp_bench_tracking import log_arm, tracked_bench
+    from spin_dspy.analysis.mcp_bench import log_arm, run_task, summarise, tracked_bench
     from spin_dspy.lm.capabilities import capabilities
     from spin_dspy.lm.models import choose_model
     from spin_dspy.loading import load

@@ -15,32 +15,22 @@ from spin_dspy.cli.output import note, percent, plain, print_json, print_table, 
 from spin_dspy.errors import InputError
 from spin_dspy.files import read_text, write_text
 from spin_dspy.plan.draw import mermaid
+from spin_dspy.plan.parse import split_header
 from spin_dspy.plan.problems import MAX_CHARACTERS, Problem
 from spin_dspy.plan.steps import Change, Plan
-from spin_dspy.plan.text import render, split_header
+from spin_dspy.plan.text import render
 
 STANDARD_INPUT = "-"
 SUFFIXES = (".txt", ".md", ".json", ".plan")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "plans", nargs="+", metavar="PLAN", help="a file, a folder, or - for standard input"
-    )
-    parser.add_argument(
-        "--agents",
-        type=Path,
-        metavar="FILE",
-        help="one name a line or a JSON list (default: AssetOpsBench's four)",
-    )
-    parser.add_argument(
-        "--fix",
-        action="store_true",
-        help="mend files in place, and standard input to standard output",
-    )
-    parser.add_argument(
-        "--mermaid", action="store_true", help="print each mended plan as a Mermaid flowchart"
-    )
+    add = parser.add_argument
+    add("plans", nargs="+", metavar="PLAN", help="a file, a folder, or - for standard input")
+    agents = "one name a line or a JSON list (default: AssetOpsBench's four)"
+    add("--agents", type=Path, metavar="FILE", help=agents)
+    add("--fix", action="store_true", help="mend files in place, or standard input to output")
+    add("--mermaid", action="store_true", help="print each mended plan as a Mermaid flowchart")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -129,9 +119,8 @@ def _tell_findings(check: Check, fixed: bool, tell: Callable[[str], None]) -> No
     if not fixed:
         findings += [("", problem) for problem in check.problems]
     if check.mended and (fixed or not check.problems):
-        findings += [
-            ("fixed: " if fixed else "--fix would: ", change) for change in check.mended.changes
-        ]
+        prefix = "fixed: " if fixed else "--fix would: "
+        findings += [(prefix, change) for change in check.mended.changes]
     told = {(finding.code, finding.line) for _, finding in findings}
     findings += [("needs repair: ", p) for p in check.needs_repair if (p.code, p.line) not in told]
     for prefix, finding in findings:
@@ -151,23 +140,14 @@ def _print_tables(checks: Sequence[Check]) -> None:
     folders = validity_by_folder(checks)
     paths = [os.path.abspath(folder.folder) for folder in folders]
     root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    names = [os.path.relpath(path, root) for path in paths]
-    print_table(
-        "Validity",
-        ["folder", "plans", "valid", "valid after mending"],
-        (
-            [name, f.plans, percent(f.valid / f.plans), percent(f.valid_after_mending / f.plans)]
-            for name, f in zip(names, folders, strict=True)
-        ),
+    named = {os.path.relpath(path, root): f for path, f in zip(paths, folders, strict=True)}
+    shares = (
+        [name, f.plans, percent(f.valid / f.plans), percent(f.valid_after_mending / f.plans)]
+        for name, f in named.items()
     )
-    faulty = {name: f.codes for name, f in zip(names, folders, strict=True) if f.codes}
-    if faulty:
-        rows = (
-            [name, code, count]
-            for name, codes in faulty.items()
-            for code, count in sorted(codes.items())
-        )
-        print_table("Plans with each error code", ["folder", "code", "plans"], rows)
+    print_table("Validity", ["folder", "plans", "valid", "valid after mending"], shares)
+    if codes := [[name, *code] for name, f in named.items() for code in sorted(f.codes.items())]:
+        print_table("Plans with each error code", ["folder", "code", "plans"], codes)
 
 
 def _as_json(check: Check) -> dict[str, Any]:

@@ -2,17 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from spin_dspy.analysis.arms import Arms, ArmSummary, arms_of, choose_baseline
+from spin_dspy.analysis.failure_modes import MODES, Labels
+from spin_dspy.analysis.study import Study, as_json, make_study, save_tables
 from spin_dspy.cli.options import add_log_arguments, add_model_arguments, model_from
 from spin_dspy.cli.output import note, percent, print_json, print_table
+from spin_dspy.data.logs import read_logs
 from spin_dspy.errors import InputError
 from spin_dspy.files import require_writable
-
-if TYPE_CHECKING:
-    from spin_dspy.analysis.arms import Arms, ArmSummary
-    from spin_dspy.analysis.failure_modes import Labels
-    from spin_dspy.analysis.study import Study
 
 # Each measure's heading, and its decimals in the paper's tables.
 ROWS = {
@@ -53,11 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from spin_dspy.analysis.arms import arms_of
-    from spin_dspy.analysis.matched import choose_baseline
-    from spin_dspy.analysis.study import as_json, make_study, save_tables
-    from spin_dspy.data.logs import read_logs
-
     if arguments.lm and not arguments.failure_modes:
         raise InputError(
             "--lm judges failure modes, and needs --failure-modes FILE to save them in"
@@ -90,9 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _labels(arguments: argparse.Namespace, arms: "Arms") -> "Labels | None":
-    from spin_dspy.analysis.failure_modes import Labels
-
+def _labels(arguments: argparse.Namespace, arms: Arms) -> Labels | None:
     lm, path = model_from(arguments), arguments.failure_modes
     if not path:
         return None
@@ -107,35 +98,28 @@ def _labels(arguments: argparse.Namespace, arms: "Arms") -> "Labels | None":
     return labels
 
 
-def _print_arms(study: "Study") -> None:
+def _print_arms(study: Study) -> None:
     arms = study.summaries.values()
-    print_table(
-        "Outcomes and effort: the mean over runs (standard deviation)",
-        ["", *map(study.name, study.summaries)],
-        [
-            ["runs", *(arm.runs for arm in arms)],
-            ["steps", *(arm.steps for arm in arms)],
-            *([ROWS[measure][0], *(_cell(arm, measure) for arm in arms)] for measure in ROWS),
-        ],
-    )
+    rows = [["runs", *(arm.runs for arm in arms)], ["steps", *(arm.steps for arm in arms)]]
+    rows += [[ROWS[measure][0], *(_cell(arm, measure) for arm in arms)] for measure in ROWS]
+    title = "Outcomes and effort: the mean over runs (standard deviation)"
+    print_table(title, ["", *map(study.name, study.summaries)], rows)
 
 
-def _cell(arm: "ArmSummary", measure: str) -> str | None:
+def _cell(arm: ArmSummary, measure: str) -> str | None:
     mean, deviation = arm.means[measure], arm.deviations[measure]
     if mean is None:
         return None
     return f"{mean:.{ROWS[measure][1]}f}" + ("" if deviation is None else f" ({deviation:.3f})")
 
 
-def _print_comparisons(study: "Study", baseline: str) -> None:
-    print_table(
-        f"Plan length against {baseline}",
-        ["arm", "scenarios", "empty runs", "baseline longer", "arm longer", "ties"],
-        (
-            [study.name(source), c.scenarios, c.empty_runs, c.baseline_longer, c.arm_longer, c.ties]
-            for source, c in study.comparisons.items()
-        ),
+def _print_comparisons(study: Study, baseline: str) -> None:
+    lengths = (
+        [study.name(source), c.scenarios, c.empty_runs, c.baseline_longer, c.arm_longer, c.ties]
+        for source, c in study.comparisons.items()
     )
+    columns = ["arm", "scenarios", "empty runs", "baseline longer", "arm longer", "ties"]
+    print_table(f"Plan length against {baseline}", columns, lengths)
     rows = []
     for source, comparison in study.comparisons.items():
         for measure, pair in comparison.paired.items():
@@ -147,20 +131,11 @@ def _print_comparisons(study: "Study", baseline: str) -> None:
     print_table(f"On matched scenarios, against {baseline}", columns, rows)
 
 
-def _print_failure_modes(study: "Study") -> None:
-    from spin_dspy.analysis.failure_modes import MODES
-
+def _print_failure_modes(study: Study) -> None:
     arms = list(study.failure_modes.values())
     judges = ", ".join(sorted({judge for rates in arms for judge in rates.labelled_by}))
-    print_table(
-        f"Failure modes on {arms[0].scenarios} shared scenarios, labelled by {judges}",
-        ["", *map(study.name, study.failure_modes)],
-        [
-            *(
-                [f"{mode} {name}", *(percent(rates.shares[mode]) for rates in arms)]
-                for mode, name in MODES.items()
-            ),
-            ["modes a run", *(f"{rates.modes_per_run:.2f}" for rates in arms)],
-            ["repeats a step, by rule", *(percent(rates.repeats_by_rule) for rates in arms)],
-        ],
-    )
+    rows = [[f"{m} {name}", *(percent(arm.shares[m]) for arm in arms)] for m, name in MODES.items()]
+    rows.append(["modes a run", *(f"{arm.modes_per_run:.2f}" for arm in arms)])
+    rows.append(["repeats a step, by rule", *(percent(arm.repeats_by_rule) for arm in arms)])
+    title = f"Failure modes on {arms[0].scenarios} shared scenarios, labelled by {judges}"
+    print_table(title, ["", *map(study.name, study.failure_modes)], rows)

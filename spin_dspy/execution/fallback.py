@@ -10,8 +10,7 @@ from spin_dspy.execution.attempt import ChoosesTools
 from spin_dspy.execution.records import LiveRecord
 from spin_dspy.execution.scheduler import TIMED_OUT
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.graph import with_numbers
-from spin_dspy.plan.repeats import wording
+from spin_dspy.plan.graph import with_numbers, wording
 from spin_dspy.plan.steps import Step
 
 

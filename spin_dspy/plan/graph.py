@@ -1,11 +1,12 @@
 """Questions about a plan's steps as a graph of dependencies."""
 
-from collections import defaultdict
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+import networkx as nx
+
 from spin_dspy.plan.references import rewrite_references
-from spin_dspy.plan.repeats import repeats
 from spin_dspy.plan.steps import Step
 
 AnyStep = TypeVar("AnyStep", bound=Step)
@@ -13,27 +14,20 @@ AnyStep = TypeVar("AnyStep", bound=Step)
 
 def ancestors(steps: Sequence[Step], numbers: Iterable[int]) -> set[int]:
     """The steps that any of `numbers` needs, directly or not."""
-    return _reachable({step.number: step.depends_on for step in steps}, numbers)
+    return _reached(_needs(steps), numbers)
 
 
 def descendants(steps: Sequence[Step], numbers: Iterable[int]) -> set[int]:
     """The steps that need any of `numbers`, directly or not."""
-    needed_by = defaultdict(list)
-    for step in steps:
-        for dependency in step.depends_on:
-            needed_by[dependency].append(step.number)
-    return _reachable(needed_by, numbers)
+    return _reached(_needs(steps).reverse(), numbers)
 
 
-def _reachable(edges: Mapping[int, Sequence[int]], starts: Iterable[int]) -> set[int]:
-    # One walk from all the starts; networkx would walk once from each.
-    found: set[int] = set()
-    waiting = list(starts)
-    while waiting:
-        new = set(edges.get(waiting.pop(), ())) - found
-        found |= new
-        waiting.extend(new)
-    return found
+def _needs(steps: Sequence[Step]) -> "nx.DiGraph[int]":
+    return nx.DiGraph({step.number: step.depends_on for step in steps})
+
+
+def _reached(graph: "nx.DiGraph[int]", starts: Iterable[int]) -> set[int]:
+    return {number for _, number in nx.edge_bfs(graph, list(starts))}
 
 
 def renumber(steps: Sequence[AnyStep]) -> list[AnyStep]:
@@ -58,3 +52,33 @@ def with_numbers(step: AnyStep, numbers: Mapping[int, int]) -> AnyStep:
 def first_repeat(steps: Sequence[Step]) -> int | None:
     """The number of the first step that repeats an earlier one."""
     return next(iter(repeats(steps)), None)
+
+
+def wording(task: str) -> str:
+    """A task without the differences that do not matter: case, spacing and a full stop."""
+    return " ".join(task.casefold().split()).rstrip(". ")
+
+
+def repeats(steps: Sequence[Step]) -> dict[int, int]:
+    """Map each repeat to the step that it repeats.
+
+    A repeat gives the same task, tool and arguments to the same agent, with no new input. The
+    same words applied to another step's output are new work.
+    """
+    found: dict[int, int] = {}
+    by_inputs: dict[tuple[object, ...], int] = {}
+    latest: dict[tuple[object, ...], tuple[int, frozenset[int]]] = {}
+    for step in steps:
+        arguments = json.dumps(
+            rewrite_references(step.args or {}, found), sort_keys=True, default=str
+        )
+        work = (wording(rewrite_references(step.task, found)), step.agent, step.tool, arguments)
+        inputs = frozenset(found.get(number, number) for number in step.depends_on)
+        if (work, inputs) in by_inputs:
+            found[step.number] = by_inputs[work, inputs]
+        elif work in latest and inputs - {latest[work][0]} <= latest[work][1]:
+            found[step.number] = latest[work][0]
+        else:
+            by_inputs[work, inputs] = step.number
+            latest[work] = (step.number, inputs)
+    return found

@@ -1,88 +1,38 @@
 """Reading a plan in any dialect, and writing it back in the same one."""
 
 import json
-import re
 
-from spin_dspy.plan.dependencies import read_dependencies
-from spin_dspy.plan.json_form import read_json, write_json
-from spin_dspy.plan.problems import InvalidPlan, Problem
-from spin_dspy.plan.scan import continues, scan
+from spin_dspy.plan.parse import plain_lines, read_copies, split_header
+from spin_dspy.plan.parse.fields import continues
+from spin_dspy.plan.parse.json_form import write_json
+from spin_dspy.plan.parse.values import read_dependencies
+from spin_dspy.plan.parse.written import FieldName
+from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Dialect, Plan, Step
-from spin_dspy.plan.tools import read_arguments, read_tool
-from spin_dspy.plan.written import FieldName, Version
-
-_HEADER = re.compile(
-    r"\s{0,99}Question:(.*?)^Plan:[ \t]*\n?", re.DOTALL | re.MULTILINE | re.IGNORECASE
-)
-_END_OF_REASONING = re.compile(r"</think>|assistantfinal|<\|channel\|>final<\|message\|>")
-_STARTS_AS_JSON = re.compile(r"\s*(?:\{\s*\"|\[\s*\{)")
-
-
-def plain_lines(text: str) -> str:
-    """The text without a byte order mark, and with one kind of line break."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def split_header(text: str) -> tuple[str, str]:
-    """A saved plan file's `Question:` and `Plan:` lines, and the reply after them."""
-    text = plain_lines(text)
-    match = _HEADER.match(text)
-    return (match[0], text[match.end() :]) if match else ("", text)
 
 
 def read_question(text: str) -> str | None:
     """The question that a saved plan file begins with."""
-    match = _HEADER.match(plain_lines(text))
-    return match[1].strip() if match else None
-
-
-def is_json(reply: str) -> bool:
-    return bool(_STARTS_AS_JSON.match(reply))
-
-
-def read_versions(text: str) -> tuple[list[Version], list[Version]]:
-    """The drafts in a model's reasoning, and the copies of the plan in its answer."""
-    header, reply = split_header(text)
-    reasoning_end = 0 if is_json(reply) else _reasoning_end(reply)
-    reasoning, answer = reply[:reasoning_end], reply[reasoning_end:]
-    # Blank lines stand in for what comes before, so that line numbers stay the file's.
-    drafts = scan(("\n" * header.count("\n") + reasoning).split("\n"))
-    answer = "\n" * (header + reasoning).count("\n") + answer
-    if is_json(answer) and (versions := read_json(answer)):
-        return drafts, versions
-    versions = scan(answer.split("\n")) or read_json(answer)
-    if not reasoning and reply.lstrip().startswith("<think>"):
-        message = "the reply was cut off: it ends inside its reasoning; write the whole plan"
-        for version in versions:
-            version.cut_off = Problem("PLAN_CUT_OFF", message, answer.rstrip().count("\n") + 1)
-    return drafts, versions
-
-
-def _reasoning_end(reply: str) -> int:
-    """Where a reasoning model's answer starts. A step that only quotes the marker is not that."""
-    if not (marker := _END_OF_REASONING.search(reply)):
-        return 0
-    in_a_field = reply.startswith("#", reply.rfind("\n", 0, marker.start()) + 1)
-    plan_follows = re.compile("#Task<?1>?[:*]").search(reply, marker.end())
-    return marker.end() if plan_follows or not in_a_field else 0
+    header = split_header(text)[0].strip()
+    return header[len("Question:") : -len("Plan:")].strip() if header else None
 
 
 def dialect_of(text: str) -> Dialect:
     """The dialect that a plan is written in, however faulty it is."""
     try:
-        _, versions = read_versions(text)
+        _, copies = read_copies(text)
     except InvalidPlan:
         return "json"
-    return versions[0].dialect if versions else "spin"
+    return copies[0].dialect if copies else "spin"
 
 
 def read_steps(text: str) -> list[Step]:
     """Every task of a logged plan, numbered by position. Repeats and unknown agents are kept."""
     try:
-        _, versions = read_versions(text)
+        _, copies = read_copies(text)
     except InvalidPlan:
         return []
-    written = [step for version in versions for step in version.steps if step.task.text]
+    written = [step for copy in copies for step in copy.steps if step.task.text]
     return [
         Step(
             number=number,
@@ -92,8 +42,8 @@ def read_steps(text: str) -> list[Step]:
                 n for n in read_dependencies(step.text("depends_on")) or () if 0 < n < number
             ],
             expected_output=step.text("expected_output"),
-            tool=read_tool(step),
-            args=read_arguments(step.text("args")) if "args" in step.fields else None,
+            tool=step.tool(),
+            args=step.args(),
         )
         for number, step in enumerate(written, 1)
     ]

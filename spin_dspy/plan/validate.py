@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from spin_dspy.errors import InputError
 from spin_dspy.plan.agents import Agent, Agents, as_agents
-from spin_dspy.plan.dependencies import REFERENCE
-from spin_dspy.plan.json_form import read_json
+from spin_dspy.plan.parse import is_json, plain_lines, read_copies, split_header
+from spin_dspy.plan.parse.json_form import read_json
+from spin_dspy.plan.parse.values import REFERENCE
+from spin_dspy.plan.parse.written import Copy, FieldName, WrittenStep
 from spin_dspy.plan.problems import InvalidPlan, Problem, Report, quoted, size_problems
-from spin_dspy.plan.text import is_json, plain_lines, read_versions, split_header
-from spin_dspy.plan.tools import tool_problems
-from spin_dspy.plan.written import FieldName, Version
+from spin_dspy.plan.references import mentioned_steps
+from spin_dspy.plan.steps import NO_TOOL
 
 _FIELD = re.compile(r"#(Task|Agent|Server|Dependency|ExpectedOutput)([0-9]{1,99}): (.+)")
 _JSON_FIELDS: dict[str, FieldName] = {
@@ -61,8 +63,8 @@ def _text_fields(text: str) -> dict[str, list[_Entry]]:
     return fields
 
 
-def _json_fields(versions: Sequence[Version]) -> dict[str, list[_Entry]]:
-    steps = [step for version in versions for step in version.steps]
+def _json_fields(copies: Sequence[Copy]) -> dict[str, list[_Entry]]:
+    steps = [step for copy in copies for step in copy.steps]
     texts = {"Task": [step.task.text for step in steps]}
     texts |= {name: [step.text(key) for step in steps] for name, key in _JSON_FIELDS.items()}
     return {
@@ -86,17 +88,15 @@ def _numbering_problems(fields: Mapping[str, list[_Entry]]) -> Iterator[Problem]
                 break
     if len({len(entries) for entries in fields.values()}) > 1:
         counts = ", ".join(f"{len(entries)} #{name}" for name, entries in fields.items())
-        yield Problem(
-            "COUNTS_MISMATCH", f"each step needs one of each field, but there are {counts}"
-        )
+        message = f"each step needs one of each field, but there are {counts}"
+        yield Problem("COUNTS_MISMATCH", message)
 
 
 def _agent_problems(entries: Sequence[_Entry], allowed: Mapping[str, Agent]) -> Iterator[Problem]:
+    names = ", ".join(allowed)
     for number, text, line in entries:
         if text not in allowed:
-            message = (
-                f"step {number} names the agent {quoted(text)}; choose one of: {', '.join(allowed)}"
-            )
+            message = f"step {number} names the agent {quoted(text)}; choose one of: {names}"
             if text.strip() in allowed:
                 message = f"step {number}'s agent {quoted(text)} has spaces around its name"
             yield Problem("AGENT_UNKNOWN", message, line)
@@ -106,31 +106,76 @@ def _dependency_problems(entries: Sequence[_Entry], tasks: int) -> Iterator[Prob
     for number, text, line in entries:
         references = [int(digits) for digits in REFERENCE.findall(text)]
         if not references and text.strip() != "None":
-            message = (
-                f"step {number}'s dependency {quoted(text)} is neither None nor steps such as #S1"
-            )
-            yield Problem("DEPENDENCY_FORMAT_INVALID", message, line)
+            yield unreadable_dependency(text, number, line)
         for reference in references:
             start = f"step {number} depends on #S{reference}"
             if not 1 <= reference <= tasks:
-                yield Problem(
-                    "DEPENDENCY_OUT_OF_RANGE", f"{start}, but the steps are 1 to {tasks}", line
-                )
+                message = f"{start}, but the steps are 1 to {tasks}"
+                yield Problem("DEPENDENCY_OUT_OF_RANGE", message, line)
             if reference >= number:
-                yield Problem(
-                    "DEPENDENCY_FORWARD_REFERENCE", f"{start}, which does not come before it", line
-                )
+                message = f"{start}, which does not come before it"
+                yield Problem("DEPENDENCY_FORWARD_REFERENCE", message, line)
+
+
+def unreadable_dependency(text: str, number: int, line: int | None) -> Problem:
+    message = f"step {number}'s dependency {quoted(text)} is neither None nor steps such as #S1"
+    return Problem("DEPENDENCY_FORMAT_INVALID", message, line)
 
 
 def _catalogue_problems(text: str, allowed: Mapping[str, Agent]) -> Iterator[Problem]:
     if not any(agent.tools for agent in allowed.values()):
         return
     try:
-        _, versions = read_versions(text)
+        _, copies = read_copies(text)
     except InvalidPlan as error:
         yield from error.problems
         return
-    for version in versions:
-        for position, step in enumerate(version.steps, 1):
+    for copy in copies:
+        for position, step in enumerate(copy.steps, 1):
             if agent := allowed.get(step.text("agent")):
                 yield from tool_problems(step, position, agent)
+
+
+def tool_problems(step: WrittenStep, position: int, agent: Agent) -> Iterator[Problem]:
+    """What is wrong with a step's tool call, if its agent has a catalogue."""
+    tool, arguments = step.tool(), step.args()
+    if not agent.tools or tool is None or tool == NO_TOOL:
+        return
+    if tool not in agent.tools:
+        known = ", ".join(agent.tools)
+        message = f"step {position} names the tool {quoted(tool)}; {agent.name} has: {known}"
+        yield Problem("TOOL_UNKNOWN", message, step.line("tool"))
+    elif arguments is not None:
+        for fault in _schema_faults(arguments, agent.tools[tool], tool):
+            message = f"step {position}'s arguments for {tool}: {fault}"
+            yield Problem("ARGS_INVALID", message, step.line("args"))
+    elif "args" in step.fields:
+        yield unreadable_arguments(step, position)
+
+
+def unreadable_arguments(step: WrittenStep, position: int) -> Problem:
+    message = f"step {position}'s arguments are not a JSON object: {quoted(step.text('args'))}"
+    return Problem("ARGS_INVALID", message, step.line("args"))
+
+
+def _schema_faults(arguments: dict[str, Any], schema: Mapping[str, Any], tool: str) -> list[str]:
+    # Imported here because most plans are checked with no catalogue.
+    from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    try:
+        validator = validator_for(dict(schema), Draft202012Validator)
+        validator.check_schema(dict(schema))
+        # An empty registry keeps a `$ref` from being fetched over the network.
+        errors = list(validator(dict(schema), registry=Registry()).iter_errors(arguments))
+    except (SchemaError, Unresolvable, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"the schema of the tool {tool!r} cannot be used: {cause}") from error
+    # A value such as "{step_2}" is filled in at run time, so its type is not known yet.
+    return [
+        f"{'.'.join(map(str, error.path))}: {error.message}" if error.path else error.message
+        for error in errors
+        if not (isinstance(error.instance, str) and mentioned_steps(error.instance))
+    ]

@@ -49,11 +49,14 @@ def test_logged_plans_have_the_labelled_length(shared, labels):
 
 def test_each_fork_reply_gives_a_plan_or_a_cause(shared):
     agents = ["IoTAgent", "TSFMAgent", "FMSRAgent", "Utilities"]
+    mended = 0
     for line in (shared / "planner-replies/replies.jsonl").read_text("utf-8").splitlines():
         try:
             plan = mend(json.loads(line)["reply"], agents)
         except InvalidPlan as error:
             assert error.problems[0].message
         else:
+            mended += 1
             assert plan.dialect == "fork"
             assert mend(render(plan), agents).steps == plan.steps
+    assert mended >= 157  # of 210; most of the others were cut off

@@ -4,55 +4,46 @@ import json
 import re
 from typing import Any
 
-from spin_dspy.plan.dependencies import read_dependencies
+from spin_dspy.plan.parse.values import read_dependencies
+from spin_dspy.plan.parse.written import Copy, Field, FieldName, WrittenStep
 from spin_dspy.plan.problems import InvalidPlan, Problem
 from spin_dspy.plan.steps import JsonLayout, Plan
-from spin_dspy.plan.written import Field, FieldName, Version, WrittenStep
 
 # Each field's names, without case, spaces or underscores.
 _SPELLINGS = {
-    "number": ("number", "stepnumber", "tasknumber", "step", "id", "stepid", "taskid"),
-    "task": ("task", "taskdescription", "description"),
-    "agent": ("agent", "agentname", "server"),
-    "tool": ("tool", "toolname"),
-    "args": ("args", "toolargs", "arguments", "parameters", "params", "toolinput"),
-    "depends_on": (
-        "dependson",
-        "dependencies",
-        "dependency",
-        "deps",
-        "depends",
-        "requires",
-        "prerequisites",
-        "after",
-    ),
-    "expected_output": ("expectedoutput",),
+    "number": "number stepnumber tasknumber step id stepid taskid",
+    "task": "task taskdescription description",
+    "agent": "agent agentname server",
+    "tool": "tool toolname",
+    "args": "args toolargs arguments parameters params toolinput",
+    "depends_on": "dependson dependencies dependency deps depends requires prerequisites after",
+    "expected_output": "expectedoutput",
 }
 _STEP_LISTS = ("steps", "plan", "tasks")
 _OPENING = re.compile(r"(?:^|:|```(?:json)?)[ \t]{0,99}(\{\s{0,99}\"|\[\s{0,99}\{)", re.MULTILINE)
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,20}\s*(?:```\s*)?")
 
 
-def read_json(text: str) -> list[Version]:
+def read_json(text: str) -> list[Copy]:
     """Each JSON plan in a text. Raises `InvalidPlan` if the first one cannot be parsed."""
-    versions: list[Version] = []
+    copies: list[Copy] = []
     position, line = 0, 1
     while opening := _OPENING.search(text, position):
         start = opening.start(1)
         try:
             value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
             line += text.count("\n", position, start)
-            version = _version(value, text[start:end], line)
+            copy = _copy(value, text[start:end], line)
         except (ValueError, RecursionError) as error:
-            if versions:
+            if copies:
                 break
             raise InvalidPlan([_syntax_problem(error, text)]) from error
-        if version:
-            version.introduction = text[position:start].split("\n")
-            versions.append(version)
+        if copy:
+            copy.steps[0].prose_before = text[position:start].split("\n")
+            copies.append(copy)
         line += text.count("\n", start, end)
         position = end
-    return versions
+    return copies
 
 
 def _syntax_problem(error: Exception, text: str) -> Problem:
@@ -64,7 +55,7 @@ def _syntax_problem(error: Exception, text: str) -> Problem:
     return Problem("JSON_INVALID", f"{error.msg} (column {error.colno})", error.lineno)
 
 
-def _version(value: Any, source: str, first_line: int) -> Version | None:
+def _copy(value: Any, source: str, first_line: int) -> Copy | None:
     steps_key = None
     if isinstance(value, dict):
         lists = (key for key in value if isinstance(value[key], list))
@@ -88,7 +79,7 @@ def _version(value: Any, source: str, first_line: int) -> Version | None:
         _step(row, position, named, lines[position - 1] if len(lines) == len(rows) else None)
         for position, row in enumerate(rows, 1)
     ]
-    return Version(steps, dialect="json", layout=layout)
+    return Copy(steps, dialect="json", layout=layout)
 
 
 def _keys(row: dict[str, Any]) -> dict[str, str]:
@@ -96,7 +87,7 @@ def _keys(row: dict[str, Any]) -> dict[str, str]:
     return {
         name: plain[spelling]
         for name, spellings in _SPELLINGS.items()
-        for spelling in reversed(spellings)
+        for spelling in reversed(spellings.split())
         if spelling in plain
     }
 
@@ -117,18 +108,14 @@ def _integer(value: Any) -> int | None:
 def _step(
     row: dict[str, Any], position: int, named: dict[str, int], line: int | None
 ) -> WrittenStep:
-    label = _integer(row.get("number"))
-    task = row.get("task")
-    step = WrittenStep(
-        position if label is None else label,
-        Field(task.strip() if isinstance(task, str) else "", line),
-    )
+    label, task = _integer(row.get("number")), row.get("task")
+    task = task.strip() if isinstance(task, str) else ""
+    step = WrittenStep(position if label is None else label, Field(task, line))
     names: tuple[FieldName, ...] = ("agent", "tool", "args", "expected_output")
     for name in names:
         if (value := row.get(name)) is not None:
-            step.fields[name] = [
-                Field(value if isinstance(value, str) else json.dumps(value), line)
-            ]
+            text = value if isinstance(value, str) else json.dumps(value)
+            step.fields[name] = [Field(text, line)]
     needs = row.get("depends_on")
     references = []
     for need in needs if isinstance(needs, list) else [] if needs in (None, "") else [needs]:
@@ -152,9 +139,5 @@ def write_json(plan: Plan) -> str:
         }
         for step in plan.steps
     ]
-    return (
-        json.dumps(
-            {layout.steps_key: rows} if layout.steps_key else rows, indent=2, ensure_ascii=False
-        )
-        + "\n"
-    )
+    value = {layout.steps_key: rows} if layout.steps_key else rows
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
-from spin_dspy.plan.agent_names import AgentNames
 from spin_dspy.plan.agents import Agents, as_agents
-from spin_dspy.plan.dependencies import Numbering
-from spin_dspy.plan.graph import with_numbers
+from spin_dspy.plan.graph import repeats, with_numbers, wording
+from spin_dspy.plan.mend.agents import AgentNames, assign_agents, is_no_task
+from spin_dspy.plan.mend.copies import in_order_of_preference
+from spin_dspy.plan.mend.dependencies import Numbering
+from spin_dspy.plan.parse import read_copies, split_header
+from spin_dspy.plan.parse.written import Copy, Findings, WrittenStep
 from spin_dspy.plan.problems import InvalidPlan, Problem, quoted, size_problems
 from spin_dspy.plan.references import rewrite_references
-from spin_dspy.plan.repeats import repeats, wording
-from spin_dspy.plan.staffing import is_no_task, staff
 from spin_dspy.plan.steps import Change, Plan, Step
-from spin_dspy.plan.text import read_versions, split_header
-from spin_dspy.plan.tools import read_arguments, read_tool, tool_problems, unreadable_arguments
-from spin_dspy.plan.validate import validate
-from spin_dspy.plan.versions import in_order_of_preference
-from spin_dspy.plan.written import Findings, Version, WrittenStep
+from spin_dspy.plan.validate import tool_problems, unreadable_arguments, validate
 
 
 def mend(text: str, agents: Agents | None = None) -> Plan:
@@ -29,25 +26,23 @@ def mend(text: str, agents: Agents | None = None) -> Plan:
     if too_large := size_problems(text):
         raise InvalidPlan(too_large)
     faults = validate(text, allowed).problems
-    drafts, versions = read_versions(text)
+    drafts, copies = read_copies(text)
     if not faults:
         # The strict rules found the plan, even if it was in the reasoning.
-        drafts, versions = [], [*drafts, *versions]
+        drafts, copies = [], [*drafts, *copies]
     names = AgentNames(allowed)
     problems: list[Problem] = []
-    for version in in_order_of_preference(versions):
-        findings = Findings(problems=[version.stray] if faults and version.stray else [])
-        steps = _mend_version(version, names, findings)
+    for copy in in_order_of_preference(copies):
+        findings = Findings(problems=[copy.stray] if faults and copy.stray else [])
+        steps = _mend_copy(copy, names, findings)
         if findings.problems:
             problems = problems or sorted(findings.problems, key=_by_line)
             continue
-        if faults or len(steps) < len(version.steps):
-            findings.changes += _other_copies(version, [*drafts, *versions])
+        if faults or len(steps) < len(copy.steps):
+            findings.changes += _other_copies(copy, [*drafts, *copies])
             findings.changes = findings.changes or [_reformatted(faults)]
         changes = sorted(findings.changes, key=_by_line)
-        return Plan(
-            steps=steps, dialect=version.dialect, json_layout=version.layout, changes=changes
-        )
+        return Plan(steps=steps, dialect=copy.dialect, json_layout=copy.layout, changes=changes)
     raise InvalidPlan(problems or [_no_plan(text)])
 
 
@@ -67,18 +62,14 @@ def _reformatted(faults: Sequence[Problem]) -> Change:
     return Change("REFORMATTED", message, faults[0].line)
 
 
-def _mend_version(version: Version, names: AgentNames, findings: Findings) -> list[Step]:
-    written = version.steps
-    if version.cut_off and not is_no_task(written[-1]):
-        findings.problems.append(version.cut_off)
+def _mend_copy(copy: Copy, names: AgentNames, findings: Findings) -> list[Step]:
+    written = copy.steps
+    if copy.cut_off and not is_no_task(written[-1]):
+        findings.problems.append(copy.cut_off)
         return []
-    numbering = Numbering(written)
-    positions = numbering.unique()
-    steps = [
-        _read_step(source, position, numbering, positions, findings)
-        for position, source in enumerate(written, 1)
-    ]
-    steps = staff(written, steps, names, findings)
+    numbering = Numbering(written, findings)
+    steps = [_read_step(source, n, numbering, findings) for n, source in enumerate(written, 1)]
+    steps = assign_agents(written, steps, names, findings)
     for step in steps:
         source = written[step.number - 1]
         if "args" in source.fields and step.args is None:
@@ -91,11 +82,7 @@ def _mend_version(version: Version, names: AgentNames, findings: Findings) -> li
 
 
 def _read_step(
-    source: WrittenStep,
-    position: int,
-    numbering: Numbering,
-    positions: dict[int, int],
-    findings: Findings,
+    source: WrittenStep, position: int, numbering: Numbering, findings: Findings
 ) -> Step:
     """The step under its position's number, with the agent still to be settled."""
     task, line = source.task.text, source.task.line
@@ -106,36 +93,24 @@ def _read_step(
     if source.label not in (position, None):
         findings.change("RENUMBERED", f"task {source.label} is step {position}", line)
     for name in ("tool", "args"):
-        if len({field.text for field in source.fields.get(name, ())}) > 1:
-            findings.problem(
-                "COUNTS_MISMATCH", f"step {position} gives its {name} twice", source.line(name)
-            )
-    if (
-        len(source.fields.get("agent", ())) > 1
-        and len(source.fields.get("expected_output", ())) > 1
-    ):
-        findings.problem(
-            "COUNTS_MISMATCH",
-            f"a task is missing after step {position}",
-            source.fields["agent"][1].line,
-        )
+        if len(set(source.texts(name))) > 1:
+            message = f"step {position} gives its {name} twice"
+            findings.problem("COUNTS_MISMATCH", message, source.line(name))
+    if len(source.texts("agent")) > 1 and len(source.texts("expected_output")) > 1:
+        message = f"a task is missing after step {position}"
+        findings.problem("COUNTS_MISMATCH", message, source.fields["agent"][1].line)
     expected = source.text("expected_output").strip()
     if not expected:
-        findings.change(
-            "OUTPUT_FILLED_IN",
-            f"step {position} had no expected output, so its task stands in",
-            line,
-        )
+        message = f"step {position} had no expected output, so its task stands in"
+        findings.change("OUTPUT_FILLED_IN", message, line)
     return Step(
         number=position,
-        task=rewrite_references(task, positions),
+        task=rewrite_references(task, numbering.unique),
         agent="",
-        depends_on=numbering.resolve(source, position, findings),
-        expected_output=rewrite_references(expected or " ".join(task.split()), positions),
-        tool=read_tool(source),
-        args=rewrite_references(read_arguments(source.text("args")), positions)
-        if "args" in source.fields
-        else None,
+        depends_on=numbering.resolve(source, position),
+        expected_output=rewrite_references(expected or " ".join(task.split()), numbering.unique),
+        tool=source.tool(),
+        args=rewrite_references(source.args(), numbering.unique),
     )
 
 
@@ -155,21 +130,14 @@ def _without_repeats(
     return [with_numbers(step, numbers) for step in kept]
 
 
-def _other_copies(chosen: Version, versions: Sequence[Version]) -> Iterator[Change]:
+def _other_copies(chosen: Copy, copies: Sequence[Copy]) -> Iterator[Change]:
     """Report the copies that were passed over, and each task that only they have."""
-    if len(versions) > 1:
-        line = chosen.steps[0].task.line
-        yield Change(
-            "WRITTEN_AGAIN",
-            f"the plan is written {len(versions)} times; kept the copy that starts here",
-            line,
-        )
+    if len(copies) > 1:
+        message = f"the plan is written {len(copies)} times; kept the copy that starts here"
+        yield Change("WRITTEN_AGAIN", message, chosen.steps[0].task.line)
     seen = {wording(step.task.text) for step in chosen.steps} | {""}
-    for task in (step.task for version in versions for step in version.steps):
+    for task in (step.task for copy in copies for step in copy.steps):
         if wording(task.text) not in seen:
             seen.add(wording(task.text))
-            yield Change(
-                "TASK_DROPPED",
-                f"dropped a task that only another copy has: {task.text!r}",
-                task.line,
-            )
+            message = f"dropped a task that only another copy has: {task.text!r}"
+            yield Change("TASK_DROPPED", message, task.line)

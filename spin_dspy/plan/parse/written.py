@@ -1,8 +1,9 @@
 """A plan as its author wrote it, faults and all. The text and JSON readers both yield these."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from spin_dspy.plan.parse.values import read_arguments, read_tool
 from spin_dspy.plan.problems import Problem
 from spin_dspy.plan.steps import Change, Dialect, JsonLayout
 
@@ -22,20 +23,30 @@ class WrittenStep:
     label: int | None
     task: Field
     fields: dict[FieldName, list[Field]] = field(default_factory=dict)
+    prose_before: list[str] = field(default_factory=list)
+    says_server: bool = False
 
     def text(self, name: FieldName) -> str:
         return self.fields[name][0].text if name in self.fields else ""
+
+    def texts(self, name: FieldName) -> list[str]:
+        return [field.text for field in self.fields.get(name, ())]
+
+    def tool(self) -> str | None:
+        return read_tool(self.text("tool")) if "tool" in self.fields else None
+
+    def args(self) -> dict[str, Any] | None:
+        return read_arguments(self.text("args")) if "args" in self.fields else None
 
     def line(self, name: FieldName) -> int | None:
         return self.fields[name][0].line if name in self.fields else self.task.line
 
 
 @dataclass(slots=True)
-class Version:
-    """One copy of the plan. `introduction` is the prose since the copy before it."""
+class Copy:
+    """One copy of the plan. A reply may hold several."""
 
     steps: list[WrittenStep] = field(default_factory=list)
-    introduction: list[str] = field(default_factory=list)
     dialect: Dialect = "spin"
     layout: JsonLayout = field(default_factory=JsonLayout)
     cut_off: Problem | None = None

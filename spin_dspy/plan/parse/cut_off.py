@@ -2,8 +2,8 @@
 
 import re
 
+from spin_dspy.plan.parse.written import WrittenStep
 from spin_dspy.plan.problems import Problem
-from spin_dspy.plan.written import WrittenStep
 
 _LABELS = ("#task", "#agent", "#server", "#tool", "#args", "#dependency", "#expectedoutput")
 _DANGLING = re.compile(r"(?:\w,| (?:an?|and|as|at|by|for|from|in|of|or|the|to|with))$")

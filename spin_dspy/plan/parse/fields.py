@@ -1,12 +1,13 @@
 """Finding a plan's fields in a reply, through Markdown, prose and wrong numbers."""
 
 import re
+from bisect import bisect
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 
-from spin_dspy.plan.cut_off import cut_off
-from spin_dspy.plan.strays import Stray, mark_strays
-from spin_dspy.plan.written import Field, FieldName, Version, WrittenStep
+from spin_dspy.plan.parse.cut_off import cut_off
+from spin_dspy.plan.parse.written import Copy, Field, FieldName, WrittenStep
+from spin_dspy.plan.problems import Problem
 
 _NAMES: dict[str, FieldName] = {
     "task": "task",
@@ -48,7 +49,7 @@ class _Line:
     cells: list[str]  # the rest of the row, in a Markdown table
 
 
-def scan(lines: list[str]) -> list[Version]:
+def scan(lines: list[str]) -> list[Copy]:
     """Each copy of a plan in the lines."""
     hashed = any((match := _FIELD.match(line)) and _name(match) == "task" for line in lines)
     pattern = _FIELD if hashed else _BARE_FIELD
@@ -67,11 +68,11 @@ def scan(lines: list[str]) -> list[Version]:
         else:
             reader.add_text(line)
     reader.close_field()
-    versions = _split(reader.blocks)
-    if versions:
-        versions[-1].cut_off = cut_off(versions[-1].steps, reader.prose, lines)
-        mark_strays(versions, reader.strays)
-    return versions
+    copies = _split(reader.steps)
+    if copies:
+        copies[-1].cut_off = cut_off(copies[-1].steps, reader.prose, lines)
+        _mark_lost_steps(copies, reader.strays)
+    return copies
 
 
 def _reading_order(fields: list[_Line | None]) -> list[int]:
@@ -129,54 +130,47 @@ def _read_field(line: str, pattern: re.Pattern[str]) -> _Line | None:
     return _Line(_name(match), int(number[0]) if number else None, text, says_server, cells)
 
 
-@dataclass(slots=True)
-class _Block:
-    step: WrittenStep
-    prose_before: list[str]
-    says_server: bool = False
-
-
 class _Reader:
     """Gathers lines into steps. A task opens a step, and the fields after it are its own."""
 
     def __init__(self) -> None:
-        self.blocks: list[_Block] = []
+        self.steps: list[WrittenStep] = []
         self.prose: list[str] = []
-        self.strays: list[Stray] = []
+        self.strays: list[tuple[_Line, int]] = []  # fields that no step took, with their lines
         self._open: tuple[FieldName, Field, list[str]] | None = None
         self._awaits_list = False  # the open field ended in a colon, and a blank line followed
-        self._listed: dict[int | None, _Block] = {}  # tasks with no field under them
+        self._listed: dict[int | None, WrittenStep] = {}  # tasks with no field under them
 
     def add_field(self, line: _Line, number: int) -> None:
         self.close_field()
         field = Field("", number)
         if line.name == "task":
-            if self.blocks and not self.blocks[-1].step.fields:
-                self._listed[self.blocks[-1].step.label] = self.blocks[-1]
-            elif self.blocks:
+            if self.steps and not self.steps[-1].fields:
+                self._listed[self.steps[-1].label] = self.steps[-1]
+            elif self.steps:
                 self._listed.clear()
-            step = WrittenStep(line.label, field)
+            step = WrittenStep(line.label, field, prose_before=self.prose)
             if len(line.cells) == len(_TABLE_COLUMNS):
                 for name, cell in zip(_TABLE_COLUMNS, line.cells, strict=True):
                     step.fields[name] = [Field(cell, number)]
-            self.blocks.append(_Block(step, self.prose))
-        elif block := self._owner(line):
-            block.step.fields.setdefault(line.name, []).append(field)
-            block.says_server |= line.says_server
+            self.steps.append(step)
+        elif owner := self._owner(line):
+            owner.fields.setdefault(line.name, []).append(field)
+            owner.says_server |= line.says_server
         else:
-            self.strays.append(Stray(line.name, line.label, number))
+            self.strays.append((line, number))
             return
         self.prose = []
         self._open = (line.name, field, [line.text])
 
-    def _owner(self, line: _Line) -> _Block | None:
-        if not self.blocks:
+    def _owner(self, line: _Line) -> WrittenStep | None:
+        if not self.steps:
             return None
         # Some planners list all the tasks first, then all the agents, and so on.
-        latest = self.blocks[-1]
-        if line.label != latest.step.label and line.label in self._listed:
+        latest = self.steps[-1]
+        if line.label != latest.label and line.label in self._listed:
             return self._listed[line.label]
-        is_commentary = self.prose and line.name in latest.step.fields
+        is_commentary = self.prose and line.name in latest.fields
         return None if is_commentary else latest
 
     def add_text(self, line: str) -> None:
@@ -202,41 +196,41 @@ class _Reader:
         self._open, self._awaits_list = None, False
 
 
-def _split(blocks: list[_Block]) -> list[Version]:
-    versions: list[Version] = []
+def _split(steps: list[WrittenStep]) -> list[Copy]:
+    copies: list[Copy] = []
     labels: set[int | None] = set()
-    for block, following in zip_longest(blocks, blocks[1:]):
-        if _is_an_aside(block, following, labels):
+    for step, following in zip_longest(steps, steps[1:]):
+        if _is_an_aside(step, following, labels):
             continue
-        if not versions or _starts_again(block, versions[-1].steps, labels):
-            versions.append(Version(introduction=block.prose_before))
+        if not copies or _starts_again(step, copies[-1].steps, labels):
+            copies.append(Copy())
             labels = set()
-        version = versions[-1]
-        version.steps.append(block.step)
-        labels.add(block.step.label)
-        if block.says_server:
-            version.dialect = "server"
-        elif version.dialect == "spin" and {"tool", "args"} & block.step.fields.keys():
-            version.dialect = "fork"
-    return versions
+        copy = copies[-1]
+        copy.steps.append(step)
+        labels.add(step.label)
+        if step.says_server:
+            copy.dialect = "server"
+        elif copy.dialect == "spin" and {"tool", "args"} & step.fields.keys():
+            copy.dialect = "fork"
+    return copies
 
 
-def _is_an_aside(block: _Block, following: _Block | None, labels: set[int | None]) -> bool:
+def _is_an_aside(step: WrittenStep, following: WrittenStep | None, labels: set[int | None]) -> bool:
     """A remark such as "- #Task1: gets the data", after which the same plan goes on."""
-    if block.step.fields or block.step.label not in labels or not block.prose_before:
+    if step.fields or step.label not in labels or not step.prose_before:
         return False
-    return following is not None and following.step.label == len(labels) + 1
+    return following is not None and following.label == len(labels) + 1
 
 
-def _starts_again(block: _Block, steps: list[WrittenStep], labels: set[int | None]) -> bool:
+def _starts_again(step: WrittenStep, steps: list[WrittenStep], labels: set[int | None]) -> bool:
     """Tell a new copy of the plan from a step that merely has the wrong number."""
-    step, first = block.step, steps[0]
+    first = steps[0]
     if step.label is None:
-        return bool(block.prose_before) and step.task.text == first.task.text
+        return bool(step.prose_before) and step.task.text == first.task.text
     if not step.fields:
         # Commentary on a step that is already there, or a second copy that broke off.
         return step.label in labels and (
-            bool(block.prose_before) or step.task.text in first.task.text
+            bool(step.prose_before) or step.task.text in first.task.text
         )
     if step.label != 1 and step.label != first.label:
         return False
@@ -245,8 +239,20 @@ def _starts_again(block: _Block, steps: list[WrittenStep], labels: set[int | Non
     if _NUMBER.search(step.text("depends_on")) and step.task.text != first.task.text:
         return False
     return (
-        bool(block.prose_before)
+        bool(step.prose_before)
         or len(labels) > 1
         or step.task.text == first.task.text
         or not first.fields
     )
+
+
+def _mark_lost_steps(copies: list[Copy], strays: list[tuple[_Line, int]]) -> None:
+    """Tell fields that have lost their task from a remark that only looks like a field."""
+    starts = [copy.steps[0].task.line or 0 for copy in copies]
+    labels = [{step.label for step in copy.steps} for copy in copies]
+    with_dependency = {stray.label for stray, _ in strays if stray.name == "depends_on"} - {None}
+    for stray, line in strays:
+        index, label = max(bisect(starts, line) - 1, 0), stray.label
+        if stray.name == "agent" and label in with_dependency and label not in labels[index]:
+            message = f"step {label} has fields, but no line that starts with '#Task{label}: '"
+            copies[index].stray = Problem("COUNTS_MISMATCH", message, line)

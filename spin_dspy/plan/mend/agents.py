@@ -1,0 +1,171 @@
+"""Giving each step the allowed agent that the planner meant, where that is beyond doubt."""
+
+import re
+from collections.abc import Sequence
+from difflib import get_close_matches
+from functools import cache
+
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.parse.written import Findings, WrittenStep
+from spin_dspy.plan.problems import Problem, quoted
+from spin_dspy.plan.steps import NO_TOOL, Step
+
+_MISSPELT = 0.9  # difflib's ratio: about one letter in ten
+_RIVAL = 0.75
+_LONGEST_NAME = 200
+_REMARK = re.compile(r"\(|\s[-\u2013\u2014]\s|:")
+_NOBODY = re.compile(
+    r"\W*(?:(?:none|null|n/?a|no agent(?: needed| required)?"
+    r"|executor|(?:ai )?assistant|self)\W*(?:\(.*)?)?"
+    r"|[(\[](?:no\b.*|(?!.*agent).*)[)\]]",
+    re.IGNORECASE | re.DOTALL,
+)
+_PRESENTS = (
+    r"summari[sz]e|present|document|display|output|report|return|finali[sz]e|format|share"
+    r"|(?:generate|provide|write) (?:an? |the )?(?:\w+ )?(?:summary|final answer)"
+)
+_ONLY_PRESENTS = re.compile(rf"(?:{_PRESENTS})\b", re.IGNORECASE)
+_REWORKS = re.compile(
+    rf"(?:{_PRESENTS}|extract|filter|combine|compile|merge|intersect|parse)\b", re.IGNORECASE
+)
+_NO_TASK = re.compile(
+    r"\W{0,9}(?:none|n/a)\W{0,9}$"
+    r"|(?:there (?:is|are) |since .{0,200})?no (?:further|additional|more|other)"
+    r" (?:task|step|action)",
+    re.IGNORECASE,
+)
+
+
+class AgentNames:
+    def __init__(self, agents: Sequence[Agent]) -> None:
+        self.agents = {agent.name: agent for agent in agents}
+        self._keys = {agent.name: _key(agent.name) for agent in agents}
+        self.candidates = cache(self._candidates)
+
+    def _candidates(self, text: str) -> list[str]:
+        """The agents that a field may mean. Only a single one is safe to take."""
+        if text in self.agents:
+            return [text]
+        whole, head = _key(text), _key(_REMARK.split(text, maxsplit=1)[0])
+        if same := self._names(whole):
+            return same
+        if len(named := [name for name, key in self._keys.items() if key and key in whole]) > 1:
+            # Of "Pumps" and "Heat Pumps", the text "Heat Pumps (east)" names only the second.
+            rest = whole.replace(head, "", 1) if self._names(head) else whole
+            return named if any(self._keys[name] in rest for name in named) else self._names(head)
+        return self._names(head) or self._nearly(head)
+
+    def _names(self, key: str) -> list[str]:
+        return [name for name, known in self._keys.items() if key and known == key]
+
+    def _nearly(self, key: str) -> list[str]:
+        """Agents whose name this is the greater part of, or is a misspelling of."""
+        if not key or len(key) > _LONGEST_NAME:
+            return []
+        digits = re.findall(r"\d+", key)
+        keys = [known for known in self._keys.values() if re.findall(r"\d+", known) == digits]
+        begun = [known for known in keys if known.startswith(key)]
+        if not any(2 * len(key) > len(known) for known in begun):
+            begun = []
+        misspelt = get_close_matches(key, keys, cutoff=_MISSPELT)
+        close = misspelt and get_close_matches(key, keys, cutoff=_RIVAL)
+        return [name for name, known in self._keys.items() if known in begun or known in close]
+
+
+def _names_nobody(text: str) -> bool:
+    """Whether a field says that no agent is needed, as `None` or a note in brackets does."""
+    return len(text) <= _LONGEST_NAME and bool(_NOBODY.fullmatch(text))
+
+
+def _key(name: str) -> str:
+    """A name without case, spacing, markup or a closing "agent"."""
+    letters = re.sub(r"[\W_]+", "", name.casefold())
+    return letters.removesuffix("agent") or letters
+
+
+def is_no_task(step: WrittenStep) -> bool:
+    """Whether a step only says that the plan is over."""
+    return bool(_NO_TASK.match(step.task.text)) and _names_nobody(step.text("agent"))
+
+
+def assign_agents(
+    written: Sequence[WrittenStep], steps: Sequence[Step], names: AgentNames, findings: Findings
+) -> list[Step]:
+    """The steps with allowed agents, less those that no agent has any work in."""
+    agents: dict[int, str] = {}
+    for source, step in zip(written, steps, strict=True):
+        named = _named(source, step, names, findings)
+        agents[step.number] = named or _implied(source, step, agents, names, findings)
+    kept: list[Step] = []
+    needed: set[int] = set()
+    for source, step in reversed(list(zip(written, steps, strict=True))):
+        if not agents[step.number] and step.number not in needed and _can_go(source, step):
+            message = f"dropped step {step.number}, which has no agent and no work: {step.task!r}"
+            findings.change("STEP_WITHOUT_AGENT", message, source.task.line)
+            continue
+        if not agents[step.number]:
+            findings.problems.append(_agent_problem(source, step.number, names))
+        needed.update(step.depends_on)
+        kept.append(step.model_copy(update={"agent": agents[step.number]}))
+    return kept[::-1]
+
+
+def _named(source: WrittenStep, step: Step, names: AgentNames, findings: Findings) -> str:
+    texts = source.texts("agent")
+    readings = {tuple(names.candidates(text)) for text in texts}
+    if len(readings) != 1 or len(candidates := readings.pop()) != 1:
+        return ""
+    if texts != [candidates[0]]:
+        written = quoted(" / ".join(texts))
+        message = f"step {step.number}'s agent {written} read as {candidates[0]!r}"
+        findings.change("AGENT_RENAMED", message, source.line("agent"))
+    return candidates[0]
+
+
+def _is_unassigned(source: WrittenStep) -> bool:
+    """Some planners name nobody, and some describe the work again where the agent should be."""
+    return all(
+        _names_nobody(text)
+        or (_ONLY_PRESENTS.match(text) and (" the " in text or source.task.text.startswith(text)))
+        for text in source.texts("agent")
+    )
+
+
+def _implied(
+    source: WrittenStep, step: Step, agents: dict[int, str], names: AgentNames, findings: Findings
+) -> str:
+    """For a step that names nobody, the one agent that the plan itself points to."""
+    if not _is_unassigned(source) or any(map(names.candidates, source.texts("agent"))):
+        return ""
+    if step.tool not in (None, NO_TOOL):
+        owners = {name for name, agent in names.agents.items() if step.tool in agent.tools}
+        reason = "the only one with its tool"
+    elif step.tool == NO_TOOL or _REWORKS.match(step.task):
+        owners = {agents[number] for number in step.depends_on}
+        reason = "whose output is all that it works on"
+    else:
+        return ""
+    if len(owners) != 1 or not (owner := owners.pop()) or names.agents[owner].side_effects:
+        return ""
+    message = f"step {step.number} had no agent, and goes to {owner!r}, {reason}"
+    findings.change("AGENT_FILLED_IN", message, source.line("agent"))
+    return owner
+
+
+def _can_go(source: WrittenStep, step: Step) -> bool:
+    presents = _ONLY_PRESENTS.match(step.task) and step.tool in (None, NO_TOOL) and step.number > 1
+    return is_no_task(source) or bool(presents and _is_unassigned(source))
+
+
+def _agent_problem(source: WrittenStep, number: int, names: AgentNames) -> Problem:
+    texts = source.texts("agent")
+    written = quoted(" / ".join(texts))
+    candidates = list(dict.fromkeys(name for text in texts for name in names.candidates(text)))
+    if candidates:
+        code, cause = "AGENT_AMBIGUOUS", f"names more than one agent, {written}"
+    elif texts:
+        code, cause = "AGENT_UNKNOWN", f"names the agent {written}"
+    else:
+        code, cause = "AGENT_LINES_MISSING", "has no agent"
+    choices = ", ".join(candidates if len(candidates) > 1 else names.agents)
+    return Problem(code, f"step {number} {cause}; choose one of: {choices}", source.line("agent"))
