@@ -5,8 +5,7 @@ import os
 from typing import TYPE_CHECKING, TypeVar
 
 from spin_dspy.errors import InputError
-from spin_dspy.memory.embedded import EmbeddedMemory
-from spin_dspy.memory.store import Memory, open_memory
+from spin_dspy.memory.store import EmbeddedMemory, Memory, open_memory
 from spin_dspy.modules.critic import Critic
 from spin_dspy.modules.drafter import Drafter
 from spin_dspy.modules.planner import Planner, Repair

@@ -9,8 +9,7 @@ from spin_dspy.analysis.failure_modes import Labels, on_shared_scenarios
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
-from spin_dspy.modules.failure_judge import FailureJudge
-from spin_dspy.modules.judge import GIVE_UP_AFTER
+from spin_dspy.modules.judge import GIVE_UP_AFTER, FailureJudge
 
 logger = logging.getLogger(__name__)
 

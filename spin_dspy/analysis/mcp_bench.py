@@ -14,10 +14,10 @@ from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError
 from spin_dspy.execution.scheduler import Limits
 from spin_dspy.lm.models import using
+from spin_dspy.lm.tool import schema_problems
 from spin_dspy.lm.usage import metered
 from spin_dspy.mlflow_store import open_tracking, store_errors
-from spin_dspy.modules.bench_judge import JUDGED, BenchJudge
-from spin_dspy.modules.tool import schema_problems
+from spin_dspy.modules.judge import JUDGED, BenchJudge
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import NO_TOOL

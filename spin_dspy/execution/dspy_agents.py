@@ -10,7 +10,7 @@ import dspy
 from spin_dspy.errors import InputError
 from spin_dspy.execution.records import as_text
 from spin_dspy.execution.tools import ToolCaller, tool_agent
-from spin_dspy.modules.tool import Tool
+from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import Step
 

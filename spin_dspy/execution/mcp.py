@@ -21,7 +21,7 @@ from spin_dspy.execution.mcp_config import Server, read_servers
 from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.execution.tools import tool_agent
 from spin_dspy.files import MEGABYTE
-from spin_dspy.modules.tool import Tool
+from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
 
 MAX_OUTPUT = 1_000_000  # characters kept of a result

@@ -1,6 +1,5 @@
 """What comes before a run executes: the question, the plan and its cut."""
 
-import logging
 from collections.abc import Mapping
 
 from spin_dspy.data.readers.journal import Header
@@ -8,13 +7,10 @@ from spin_dspy.execution.executor import check_runnable
 from spin_dspy.execution.program import Program
 from spin_dspy.execution.tools import ToolCaller
 from spin_dspy.lm.capabilities import capabilities
+from spin_dspy.lm.tool import Tool
 from spin_dspy.modules.clarifier import Clarifier
-from spin_dspy.modules.tool import Tool
-from spin_dspy.modules.tool_planner import plan_from_tools, with_fitting_agents
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.text import render
-
-logger = logging.getLogger(__name__)
 
 
 def question_about(query: str, agents: Mapping[str, Agent]) -> str | None:
@@ -40,16 +36,13 @@ def plan_run(
 
 
 def draft_from_tools(spin: Program, query: str, agents: Mapping[str, Agent]) -> str | None:
-    """A draft that leans on the tools' schemas. `None` for any model but the embedded one."""
+    """A draft that leans on the tools' schemas. `None` for a model that needs no such help."""
     tools = _tools_by_agent(agents)
     with spin.model():
-        if not tools or capabilities().reliable:
-            return None
-    if plan := plan_from_tools(query, tools):
-        logger.info("the query fits the tools as it is, so no model planned it")
-        return render(plan)
-    logger.info("planning on the embedded model")
-    return render(with_fitting_agents(spin.write_plan(query, list(agents.values())), query, tools))
+        rule = capabilities().plan_by_rule
+    if not tools or not rule:
+        return None
+    return render(rule(query, tools, lambda: spin.write_plan(query, list(agents.values()))))
 
 
 def _tools_by_agent(agents: Mapping[str, Agent]) -> dict[str, list[Tool]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from spin_dspy.errors import SpinError
 from spin_dspy.execution.records import as_text, cut_to
-from spin_dspy.modules.tool import Tool
+from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import NO_TOOL, Step
 

@@ -4,20 +4,16 @@ import asyncio
 from typing import Any
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError, LMError
+from dspy.utils.exceptions import AdapterParseError, LMError, LMInvalidRequestError
 
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
-from spin_dspy.lm.compact import CompactAdapter, fields_schema, reply_schema
+from spin_dspy.lm.embedded.compact import CompactAdapter, fields_schema, reply_schema
 from spin_dspy.lm.exchange import BadReply, Exchange, as_outage
 from spin_dspy.lm.usage import active_meters
 
 Values = dict[str, Any]
 Attempt = tuple[dspy.Adapter, Values]
-
-
-def _has_free_form_output(signature: type[dspy.Signature]) -> bool:
-    return any("dict" in str(field.annotation) for field in signature.output_fields.values())
 
 
 def _held_to(schema: Values) -> Values:
@@ -31,11 +27,8 @@ def _attempts(lm: dspy.BaseLM, options: Values, signature: type[dspy.Signature])
         schema = reply_schema(signature, needed or list(signature.output_fields))
         return [(CompactAdapter(), options | _held_to(schema))]
     # XML would turn the numbers and lists in tool arguments into text.
-    first = (
-        dspy.JSONAdapter()
-        if _has_free_form_output(signature)
-        else dspy.XMLAdapter(use_json_adapter_fallback=False)
-    )
+    free_form = any("dict" in str(field.annotation) for field in signature.output_fields.values())
+    first = dspy.JSONAdapter() if free_form else dspy.XMLAdapter(use_json_adapter_fallback=False)
     limit = options.get("max_tokens") or lm.kwargs.get("max_tokens")
     second = options | ({"max_tokens": 2 * limit} if limit else {})
     if lm.kwargs.get("api_base"):
@@ -65,6 +58,8 @@ class SpinAdapter(dspy.Adapter):
                 outputs = adapter(exchange, options, signature, demos, inputs)
             except BadReply as error:
                 bad_reply = error
+            except LMInvalidRequestError as error:
+                bad_reply = BadReply(str(as_outage(error, lm)))
             except AdapterParseError:
                 fields = ", ".join(signature.output_fields)
                 bad_reply = BadReply(f"{lm.model}: the reply did not hold the fields {fields}")

@@ -9,7 +9,7 @@ import onnxruntime
 from cachetools import LRUCache
 from tokenizers import Tokenizer
 
-from spin_dspy.lm.hub import fetch
+from spin_dspy.lm.hub import fetch, onnx_session
 
 ENCODER = "Xenova/all-MiniLM-L6-v2"
 DIMENSIONS = 384
@@ -25,10 +25,7 @@ def _encoder() -> tuple[Tokenizer, onnxruntime.InferenceSession]:
     tokenizer = Tokenizer.from_file(str(fetch(ENCODER, "tokenizer.json")))
     tokenizer.enable_truncation(MAX_TOKENS)
     tokenizer.enable_padding()
-    options = onnxruntime.SessionOptions()
-    # Spinning threads would take the cores from the language model, which runs next.
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return tokenizer, onnxruntime.InferenceSession(fetch(ENCODER, "onnx/model.onnx"), options)
+    return tokenizer, onnx_session(fetch(ENCODER, "onnx/model.onnx"))
 
 
 def _encode(texts: list[str]) -> np.ndarray:

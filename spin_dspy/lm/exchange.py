@@ -6,9 +6,9 @@ from dataclasses import asdict
 from typing import Any
 
 import dspy
-from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob
-from dspy.lm15 import Usage as TokenUsage
-from dspy.utils.exceptions import LMError, LMInvalidRequestError, LMTimeoutError
+from dspy.clients.call_result import CallResult
+from dspy.lm15 import Request, Response
+from dspy.utils.exceptions import LMTimeoutError
 
 from spin_dspy.errors import ModelError, without_login
 from spin_dspy.lm.usage import Usage, active_meters
@@ -44,26 +44,6 @@ def as_outage(error: Exception, lm: Any) -> ModelError:
     return ModelError(f"{lm.model}: the call failed: {without_secrets(detail, lm)}")
 
 
-def _stored(response: Response) -> dict[str, Any]:
-    return {
-        "text": response.text or "",
-        "tokens": [response.usage.input_tokens or 0, response.usage.output_tokens or 0],
-        "logprobs": [
-            [token.token, token.logprob, [[top.token, top.logprob] for top in token.top]]
-            for token in response.logprobs or ()
-        ],
-    }
-
-
-def _restored(record: dict[str, Any], model: str) -> Response:
-    logprobs = tuple(
-        TokenLogprob(token, logprob, top=tuple(TopLogprob(*pair) for pair in top))
-        for token, logprob, top in record["logprobs"]
-    )
-    usage = TokenUsage(*record["tokens"])
-    return Response(None, model, Message.assistant(record["text"]), "stop", usage, logprobs or None)
-
-
 class Exchange:
     """Stands in for the model during one adapter call.
 
@@ -85,7 +65,7 @@ class Exchange:
         prompt = [{"role": "system", "content": str(request.system or "")}]
         prompt += [{"role": m.role, "content": m.text or ""} for m in request.messages]
         key = {
-            "spin_reply": 1,
+            "spin_reply": 2,
             "model": request.model,
             "endpoint": self._lm.kwargs.get("api_base"),
             "prompt": prompt,
@@ -93,29 +73,22 @@ class Exchange:
             "rollout": repr(options.get("rollout_id", self._lm.kwargs.get("rollout_id"))),
         }
         cached = dspy.cache.get(key) if self._lm.cache else None
-        response = _restored(cached, request.model) if cached else self._send(request, options)
-        record = _stored(response)
-        sent, received = record["tokens"]
+        if cached:
+            (response,) = CallResult.load(cached).responses
+        else:
+            response = self._lm(request, **{**options, "cache": False})
+        sent, received = response.usage.input_tokens or 0, response.usage.output_tokens or 0
         for meter in meters:
             meter.add(Usage(0, sent, received, bool(cached)))
-            meter.last_exchange = (prompt, record["text"])
+            meter.last_exchange = (prompt, response.text or "")
         if response.finish_reason == "length":
             raise BadReply(f"{request.model}: the reply was cut off at the token limit")
-        if response.finish_reason == "content_filter" or not record["text"]:
+        if response.finish_reason == "content_filter" or not response.text:
             raise BadReply(f"{request.model}: the model refused to answer, or said nothing")
-        if not cached:
-            self._fresh.append((key, record))
+        if self._lm.cache and not cached:
+            self._fresh.append((key, CallResult((response,)).dump()))
         return response
 
     def keep(self) -> None:
-        if self._lm.cache:
-            for key, record in self._fresh:
-                dspy.cache.put(key, record)
-
-    def _send(self, request: Request, options: dict[str, Any]) -> Response:
-        try:
-            return self._lm(request, **{**options, "cache": False})
-        except LMInvalidRequestError as error:
-            raise BadReply(str(as_outage(error, self._lm))) from None
-        except LMError as error:
-            raise as_outage(error, self._lm) from None
+        for key, record in self._fresh:
+            dspy.cache.put(key, record)

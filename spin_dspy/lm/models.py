@@ -9,8 +9,9 @@ from dspy.utils.exceptions import LMError
 
 from spin_dspy.errors import InputError
 from spin_dspy.lm.adapter import SpinAdapter
-from spin_dspy.lm.embedded import EMBEDDED, MODEL_NAME, EmbeddedEngine
+from spin_dspy.lm.embedded.engine import MODEL_NAME, EmbeddedEngine
 
+EMBEDDED = "embedded"
 API_BASE_VARIABLE = "SPIN_DSPY_API_BASE"
 API_KEY_VARIABLE = "SPIN_DSPY_API_KEY"
 DEFAULT_TIMEOUT = 60.0  # DSPy's ten minutes make a stalled server look like a hang

@@ -2,28 +2,28 @@
 
 import re
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from spin_dspy.errors import InputError, SpinError
-from spin_dspy.lm.embeddings import embed
-from spin_dspy.memory.store import LoggedStep, digest_of, search_text
+from spin_dspy.lm.embeddings import DIMENSIONS, embed
+from spin_dspy.memory.steps import LoggedStep, digest_of, search_text
 
 try:
     import psycopg
     from pgvector.psycopg import register_vector
+    from psycopg import Connection, errors, sql
     from psycopg.conninfo import conninfo_to_dict
     from psycopg_pool import ConnectionPool
 except ImportError as error:
     raise InputError(
         "a Postgres memory needs the postgres extra: pip install '.[postgres]' in the checkout"
     ) from error
-
-from spin_dspy.memory import postgres_schema as schema
 
 WAIT_SECONDS = 10
 MAX_CONNECTIONS = 8
@@ -32,6 +32,55 @@ SEARCH_BREADTH = 400  # pgvector's hnsw.ef_search
 NEAR = 0.85  # below this cosine, the index has often settled in the wrong cluster
 SPARE_CANDIDATES = 20  # to stand in for those of an excluded scenario
 EMBEDDING_CHUNK = 2048
+VERSION = 1
+LOCK_CLASS = 0x5350494E  # "SPIN": the first half of our advisory locks' keys
+
+_CATALOGUE = """
+    CREATE TABLE spin_memory_schema (version integer NOT NULL);
+    INSERT INTO spin_memory_schema VALUES ({version});
+    CREATE TABLE spin_memories (id serial PRIMARY KEY, name text NOT NULL UNIQUE)
+"""
+# Steps with one text share a vector: HNSW loses recall on many equal ones. A step is `json`,
+# which unlike `text` and `jsonb` can hold the NULs and lone surrogates that logs contain.
+_TABLES = """
+    CREATE TABLE {texts} (digest bytea PRIMARY KEY, embedding vector({dimensions}) NOT NULL);
+    CREATE TABLE {steps} (
+        digest bytea PRIMARY KEY, text bytea NOT NULL, scenario bytea NOT NULL, step json NOT NULL
+    );
+    CREATE INDEX ON {steps} (text, digest)
+"""
+BUILD_INDEX = """
+    SET LOCAL maintenance_work_mem = '512MB';
+    SET LOCAL max_parallel_maintenance_workers = 0;  -- containers have little shared memory
+    CREATE INDEX {hnsw} ON {texts} USING hnsw (embedding vector_ip_ops)
+        WITH (m = 32, ef_construction = 200)
+"""
+_SEARCH = """
+    SELECT step, -near.distance AS cosine FROM ({candidates}) AS near
+    CROSS JOIN LATERAL (
+        SELECT digest, step FROM {{steps}}
+        WHERE text = near.digest AND scenario IS DISTINCT FROM %(excluded)s
+        ORDER BY digest LIMIT %(k)s
+    ) AS logged
+    ORDER BY near.distance, logged.digest LIMIT %(k)s
+"""
+SEARCH_INDEX = _SEARCH.format(
+    candidates="""
+        SELECT digest, embedding <#> %(vector)s AS distance FROM {texts}
+        ORDER BY distance LIMIT %(candidates)s
+    """
+)
+# Adding zero keeps the planner from using the HNSW index.
+SEARCH_EXACT = _SEARCH.format(
+    candidates="""
+        SELECT digest, (embedding <#> %(vector)s) + 0 AS distance FROM {texts}
+        WHERE digest NOT IN (
+            SELECT text FROM {steps} AS own WHERE scenario = %(excluded)s
+            AND NOT EXISTS (SELECT FROM {steps} WHERE text = own.text AND scenario <> own.scenario)
+        )
+        ORDER BY distance LIMIT %(candidates)s
+    """
+)
 
 
 class PostgresMemory:
@@ -48,7 +97,7 @@ class PostgresMemory:
         self._server = f"{settings.get('host', 'localhost')}:{settings.get('port', 5432)}"
         # A direct connection fails at once and says why, where the pool would keep trying.
         with self._reporting(InputError), psycopg.connect(**settings) as connection:
-            self._tables = schema.prepare(connection, name)
+            self._number = _prepare(connection, name)
         self._pool = ConnectionPool(
             kwargs=settings,
             min_size=1,
@@ -66,17 +115,21 @@ class PostgresMemory:
         if not by_digest:
             return
         with self._connection() as connection, connection.transaction():
-            schema.lock(connection, self._tables.number)
+            _lock(connection, self._number)
             fresh = self._absent(connection, "{steps}", by_digest)
-            texts = {search_text(step.task, step.agent) for step in fresh.values()}
-            by_text = {digest_of(text): text for text in sorted(texts)}
-            self._copy_texts(connection, list(self._absent(connection, "{texts}", by_text).items()))
-            self._copy_steps(connection, fresh)
+            texts = {key: search_text(step.task, step.agent) for key, step in fresh.items()}
+            by_text = {digest_of(text): text for text in sorted(set(texts.values()))}
+            vectors = self._embedded(self._absent(connection, "{texts}", by_text))
+            self._copy(connection, "{texts}", ["bytea", "vector"], vectors)
+            rows = (
+                (k, digest_of(texts[k]), digest_of(s.scenario), asdict(s)) for k, s in fresh.items()
+            )
+            self._copy(connection, "{steps}", ["bytea", "bytea", "bytea", "json"], rows)
             # Building the index over the first batch is far quicker than growing it row by row.
-            if not schema.exists(connection, self._tables.index):
-                connection.execute(self._tables.query(schema.BUILD_INDEX))
+            if not _exists(connection, f"spin_memory_{self._number}_hnsw"):
+                connection.execute(_query(self._number, BUILD_INDEX))
             if fresh:
-                connection.execute(self._tables.query("ANALYZE {texts}, {steps}"))
+                connection.execute(_query(self._number, "ANALYZE {texts}, {steps}"))
 
     def nearest(
         self,
@@ -96,9 +149,9 @@ class PostgresMemory:
             "k": k,
             "candidates": k + SPARE_CANDIDATES,
         }
-        rows = [] if exact else self._rows(schema.SEARCH_INDEX, values)
+        rows = [] if exact else self._rows(SEARCH_INDEX, values)
         if len(rows) < k or rows[-1][1] < NEAR:
-            rows = self._rows(schema.SEARCH_EXACT, values)
+            rows = self._rows(SEARCH_EXACT, values)
         return [LoggedStep(**step) for step, _ in rows]
 
     def __len__(self) -> int:
@@ -113,37 +166,30 @@ class PostgresMemory:
     def _rows(self, template: str, values: dict[str, Any]) -> list[tuple[Any, ...]]:
         with self._connection() as connection:
             # A prepared statement's generic plan cannot see the limit, and may shun the index.
-            query = self._tables.query(template)
+            query = _query(self._number, template)
             return connection.execute(query, values, prepare=False).fetchall()
 
     def _absent(
-        self, connection: psycopg.Connection, table: str, by_digest: dict[bytes, Any]
+        self, connection: Connection, table: str, by_digest: dict[bytes, Any]
     ) -> dict[bytes, Any]:
-        query = self._tables.query(f"SELECT digest FROM {table} WHERE digest = ANY(%b)")
+        query = _query(self._number, f"SELECT digest FROM {table} WHERE digest = ANY(%b)")
         stored = {digest for (digest,) in connection.execute(query, [list(by_digest)])}
         return {digest: value for digest, value in by_digest.items() if digest not in stored}
 
-    def _copy_texts(
-        self, connection: psycopg.Connection, texts: Sequence[tuple[bytes, str]]
-    ) -> None:
-        statement = self._tables.query("COPY {texts} FROM STDIN (FORMAT BINARY)")
-        with connection.cursor().copy(statement) as copy:
-            copy.set_types(["bytea", "vector"])
-            for start in range(0, len(texts), EMBEDDING_CHUNK):
-                digests, chunk = zip(*texts[start : start + EMBEDDING_CHUNK], strict=True)
-                for row in zip(digests, self._encode(list(chunk)), strict=True):
-                    copy.write_row(row)
+    def _embedded(self, texts: dict[bytes, str]) -> Iterator[tuple[bytes, np.ndarray]]:
+        pairs = iter(texts.items())
+        while chunk := dict(islice(pairs, EMBEDDING_CHUNK)):
+            yield from zip(chunk, self._encode(list(chunk.values())), strict=True)
 
-    def _copy_steps(self, connection: psycopg.Connection, steps: dict[bytes, LoggedStep]) -> None:
-        statement = self._tables.query("COPY {steps} FROM STDIN (FORMAT BINARY)")
+    def _copy(self, connection: Connection, table: str, types: list[str], rows: Iterable) -> None:
+        statement = _query(self._number, f"COPY {table} FROM STDIN (FORMAT BINARY)")
         with connection.cursor().copy(statement) as copy:
-            copy.set_types(["bytea", "bytea", "bytea", "json"])
-            for digest, step in steps.items():
-                text = digest_of(search_text(step.task, step.agent))
-                copy.write_row((digest, text, digest_of(step.scenario), asdict(step)))
+            copy.set_types(types)
+            for row in rows:
+                copy.write_row(row)
 
     @contextmanager
-    def _connection(self) -> Iterator[psycopg.Connection]:
+    def _connection(self) -> Iterator[Connection]:
         with self._reporting(SpinError), self._pool.connection() as connection:
             yield connection
 
@@ -174,6 +220,62 @@ def _settings(url: str) -> dict[str, Any]:
     return settings
 
 
-def _configure(connection: psycopg.Connection) -> None:
+def _configure(connection: Connection) -> None:
     register_vector(connection)
     connection.execute("SELECT set_config('hnsw.ef_search', %s, false)", [str(SEARCH_BREADTH)])
+
+
+def _query(number: int, template: str) -> sql.Composed:
+    """Tables are named by a memory's number, so its name is only ever a value.
+
+    With an index of its own, a small memory is searched as well beside a large one as alone.
+    """
+    names = {n: sql.Identifier(f"spin_memory_{number}_{n}") for n in ("texts", "steps", "hnsw")}
+    return sql.SQL(template).format(**names, dimensions=DIMENSIONS)
+
+
+def _lock(connection: Connection, number: int) -> None:
+    """Queue behind other writers of memory `number` (0: the catalogue) until the commit."""
+    connection.execute("SELECT pg_advisory_xact_lock(%s, %s)", [LOCK_CLASS, number])
+
+
+def _exists(connection: Connection, relation: str) -> bool:
+    return connection.execute("SELECT to_regclass(%s)", [relation]).fetchone() != (None,)
+
+
+def _prepare(connection: Connection, name: str) -> int:
+    """Find the memory's number, creating only what is missing, so that a reader needs no DDL."""
+    with connection.transaction():
+        _lock(connection, 0)
+        _require_pgvector(connection)
+        if not _exists(connection, "spin_memory_schema"):
+            connection.execute(sql.SQL(_CATALOGUE).format(version=VERSION))
+        [(version,)] = connection.execute("SELECT max(version) FROM spin_memory_schema")
+        if version != VERSION:
+            raise InputError(
+                f"the database holds memories of version {version}, but this release reads "
+                f"version {VERSION}: upgrade spin-dspy"
+            )
+        found = connection.execute("SELECT id FROM spin_memories WHERE name = %s", [name])
+        if row := found.fetchone():
+            return row[0]
+        insert = "INSERT INTO spin_memories (name) VALUES (%s) RETURNING id"
+        [(number,)] = connection.execute(insert, [name])
+        connection.execute(_query(number, _TABLES))
+        return number
+
+
+def _require_pgvector(connection: Connection) -> None:
+    row = connection.execute(
+        "SELECT installed_version FROM pg_available_extensions WHERE name = 'vector'"
+    ).fetchone()
+    if row is None:
+        raise InputError("the Postgres server lacks the pgvector extension: install it there")
+    if row == (None,):
+        try:
+            connection.execute("CREATE EXTENSION vector")
+        except errors.InsufficientPrivilege:
+            raise InputError(
+                "pgvector is not enabled in this database: have a superuser run "
+                "CREATE EXTENSION vector"
+            ) from None

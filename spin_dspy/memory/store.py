@@ -1,31 +1,16 @@
-"""What the simulator remembers of logged steps, and the contract of a store for them."""
+"""The contract of a store of logged steps, the default store, and opening one."""
 
-import hashlib
-import json
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+import threading
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, pairwise
+from typing import Protocol, Self
 
-from spin_dspy.data.prefixes import clip
-from spin_dspy.data.runs import Run, Status, StepRecord
+import numpy as np
+
 from spin_dspy.errors import InputError
-
-OUTCOME_CHARACTERS = 200
-
-
-@dataclass(frozen=True, slots=True)
-class LoggedStep:
-    """A step that was executed once, with the start of its output and its logged grade."""
-
-    task: str
-    agent: str
-    outcome: str
-    status: Status | None
-    scenario: str
-
-    def digest(self) -> bytes:
-        """The step's identity. Every store breaks ties by it, whatever the order of adding."""
-        return digest_of(self.task, self.agent, self.outcome, self.status, self.scenario)
+from spin_dspy.lm.embeddings import DIMENSIONS, embed
+from spin_dspy.memory.steps import LoggedStep, search_text
+from spin_dspy.memory.steps import logged_steps as logged_steps  # the manual imports it from here
 
 
 class Memory(Protocol):
@@ -42,39 +27,67 @@ class Memory(Protocol):
     def __len__(self) -> int: ...
 
 
-def digest_of(*texts: str | None) -> bytes:
-    return hashlib.sha256(json.dumps(texts).encode()).digest()[:16]
+class EmbeddedMemory:
+    """Exact search in RAM. Steps are embedded at the first search, so a program loads quickly."""
 
+    def __init__(self, steps: Iterable[LoggedStep] = ()) -> None:
+        self._steps: dict[LoggedStep, None] = {}
+        # Logs repeat their tasks, so steps with one text share one row of `_vectors`.
+        self._by_text: dict[str, list[LoggedStep]] = {}
+        self._texts: list[str] = []
+        self._vectors = np.empty((0, DIMENSIONS), dtype=np.float32)
+        self._lock = threading.Lock()
+        self.add(steps)
 
-def search_text(task: str, agent: str) -> str:
-    """The text whose embedding stands for a step. The encoder ignores case and spacing."""
-    return " ".join(f"{task} ({agent})".lower().split())
+    @property
+    def steps(self) -> list[LoggedStep]:
+        with self._lock:
+            return list(self._steps)
 
+    def add(self, steps: Iterable[LoggedStep]) -> None:
+        given = list(steps)
+        with self._lock:
+            for step in given:
+                if step not in self._steps:
+                    self._steps[step] = None
+                    self._by_text.setdefault(search_text(step.task, step.agent), []).append(step)
 
-def logged_steps(runs: Iterable[Run]) -> list[LoggedStep]:
-    """Return the distinct executed steps of the runs, in order."""
-    steps = (
-        LoggedStep(step.task, step.agent, _outcome(step), _status(step), run.scenario)
-        for run in runs
-        for step in run.steps
-        if step.state in ("done", "failed")
-    )
-    return list(dict.fromkeys(steps))
+    def nearest(
+        self, task: str, agent: str, k: int = 5, exclude_scenario: str | None = None
+    ) -> list[LoggedStep]:
+        if k < 1 or not self._steps:
+            return []
+        vector = embed([search_text(task, agent)])[0]
+        with self._lock:
+            self._embed_new_texts()
+            allowed = (step for step in self._ranked(vector) if step.scenario != exclude_scenario)
+            return list(islice(allowed, k))
 
+    def _embed_new_texts(self) -> None:
+        if len(self._texts) < len(self._by_text):
+            texts = list(self._by_text)
+            self._vectors = np.concatenate([self._vectors, embed(texts[len(self._texts) :])])
+            self._texts = texts
 
-def _outcome(step: StepRecord) -> str:
-    return clip(f"Error: {step.error}" if step.error else step.output or "", OUTCOME_CHARACTERS)
+    def _ranked(self, vector: np.ndarray) -> Iterator[LoggedStep]:
+        distances = -(self._vectors @ vector)
+        order = np.argsort(distances)
+        # Texts that differ only past the encoder's length limit tie, up to rounding.
+        ends = np.flatnonzero(np.diff(distances[order], append=np.inf) > 1e-6) + 1
+        for start, end in pairwise(chain([0], ends)):
+            tied = (step for row in order[start:end] for step in self._by_text[self._texts[row]])
+            yield from sorted(tied, key=LoggedStep.digest)
 
+    def __len__(self) -> int:
+        return len(self._steps)
 
-def _status(step: StepRecord) -> Status | None:
-    return step.grade or ("not accomplished" if step.state == "failed" else None)
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        return self
 
 
 def open_memory(url: str | None, name: str = "default") -> Memory:
     """Return an empty embedded store, or the memory called `name` in the Postgres at `url`."""
     if url is None:
-        from spin_dspy.memory.embedded import EmbeddedMemory
-
         return EmbeddedMemory()
     if not url.startswith(("postgresql://", "postgres://")):
         # The text is left out of the message, since it may hold a password.

@@ -1,18 +1,22 @@
-"""The judge that labels a logged run with where it could have stopped."""
+"""The judges of runs: where one could have stopped, how it went wrong, and how well it did."""
 
+import json
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import dspy
 
 from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
-from spin_dspy.data.runs import Label, Run
+from spin_dspy.data.runs import Label, Run, StepRecord
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
-from spin_dspy.signatures.judge import FindAnswer, FindCoverage
+from spin_dspy.signatures.judge import FindAnswer, FindCoverage, FindFailureModes, ScoreRun
 
 # Characters for the outputs. The query, the tasks and the expected behaviour get half as much.
 ROOM = 16_000
 GIVE_UP_AFTER = 5  # a judge's unusable replies in a row
+JUDGED = tuple(ScoreRun.output_fields)
 
 _GRADES = {True: "passed", False: "failed", None: "none was logged"}
 
@@ -78,3 +82,51 @@ def _conflict(run: Run, covered_at: int | None, answered_at: int | None) -> bool
     if covered_at is None and answered_at is not None:
         return True
     return bool(run.passed) and (covered_at is None or (run.executed and answered_at is None))
+
+
+class FailureJudge(dspy.Module):
+    """Names a run's failure modes. It sees no run's name or folder, so it is blind to the arm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.find = dspy.Predict(FindFailureModes)
+
+    def forward(self, run: Run) -> dspy.Prediction:
+        """Return `.modes` and `.rationale`, or raise `ModelError`."""
+        room = room_for(dspy.settings.lm)
+        steps = [
+            step.model_copy(update={"task": f"[{step.agent}] {step.task}"}) for step in run.steps
+        ]
+        reply = self.find(
+            query=clipped(run.query, room // 2),
+            tasks=tasks_text(replace(run, steps=steps), room // 2),
+            outputs=outputs_text(run, room),
+            config={"needed_fields": ["modes"]},
+        )
+        return dspy.Prediction(modes=sorted(set(reply.modes)), rationale=reply.rationale)
+
+
+class BenchJudge(dspy.Module):
+    """Gives MCP-Bench's six scores, each from 1 to 10. It is not told which arm made a run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.score = dspy.Predict(ScoreRun)
+
+    def forward(
+        self, task: str, full_task: str, tools: str, calls: Sequence[StepRecord], answer: str
+    ) -> dspy.Prediction:
+        shown = capabilities().context_characters // len(ScoreRun.input_fields)
+        steps = "\n".join(_describe(call)[: shown // len(calls)] for call in calls)
+        return self.score(
+            task=task[:shown],
+            full_task=full_task[:shown],
+            tools=tools[:shown],
+            steps=steps or "none",
+            answer=answer[:shown],
+        )
+
+
+def _describe(call: StepRecord) -> str:
+    result = call.output if call.state == "done" else f"failed: {call.error}"
+    return f"{call.number}. {call.tool} {json.dumps(call.args)} after {call.depends_on}: {result}"

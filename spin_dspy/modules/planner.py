@@ -18,22 +18,8 @@ def describe(agents: Sequence[Agent]) -> str:
     return "\n".join(f"- {a.name}: {clip(a.description, 400)}".rstrip(": ") for a in agents)
 
 
-def plan_pattern(agents: Sequence[Agent], most: int) -> str:
-    """A regular expression for valid plans, which the embedded model's decoding must follow."""
-    names = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", agent.name) for agent in agents)
-    pattern = ""
-    for n in range(most, 0, -1):
-        needs = f"None|#S[1-{n - 1}]( #S[1-{n - 1}])?" if n > 1 else "None"
-        later = f"(\n\n{pattern})?" if pattern else ""
-        pattern = (
-            f"#Task{n}: [A-Za-z][^\n#]{{3,200}}\n#Agent{n}: ({names})\n"
-            f"#Dependency{n}: ({needs})\n#ExpectedOutput{n}: [A-Za-z][^\n#]{{0,100}}{later}"
-        )
-    return pattern
-
-
 class PlanWriter(Prompted):
-    """The embedded model is held to `plan_pattern`. Other models write freely."""
+    """A model that has a plan pattern is held to it. Others write freely."""
 
     def write(self, inputs: Demo, agents: Sequence[Agent], scenario: str | None) -> dspy.Prediction:
         names = {agent.name for agent in agents}
@@ -42,11 +28,11 @@ class PlanWriter(Prompted):
             inputs, scenario, lambda demo: set(_DEMO_AGENT.findall(demo["plan"])) <= names
         )
         signature, listed = self.predict.signature, describe(agents)
-        if most := capabilities().max_plan_steps:
+        if pattern := capabilities().plan_pattern:
             # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
             signature = signature.with_instructions(
                 f"{signature.instructions}\n{listed}\n{PLAN_FORMAT}"
-            ).with_updated_fields("plan", text_pattern=plan_pattern(agents, most))
+            ).with_updated_fields("plan", text_pattern=pattern(agent.name for agent in agents))
             listed = ""
         demos = [{**demo, "agents": listed} for demo in demos]
         reply = self.predict(signature=signature, demos=demos, agents=listed, **inputs)

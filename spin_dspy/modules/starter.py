@@ -13,7 +13,7 @@ from spin_dspy.plan.text import render
 
 
 def tight_steps(run: Run) -> list[Step]:
-    """The steps that the query needs, without the tools that one plant happened to have."""
+    """The steps that the query needs, without the tools that one system happened to have."""
     return [
         Step(
             number=step.number,

@@ -1,24 +1,20 @@
 """Picks the tool and the arguments for a step."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import dspy
 from pydantic import WithJsonSchema
 
-from spin_dspy.errors import ModelError, SpinError
+from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.models import using
-from spin_dspy.modules.tool import Tool
-from spin_dspy.signatures.tool_picker import FillArguments, PickTool
+from spin_dspy.lm.tool import Tool
+from spin_dspy.signatures.running import FillArguments, PickTool
 
 TRIES = 3
-# Characters of earlier outputs that a prompt holds.
-RESULTS_SHOWN = 12_000
-RESULTS_SHOWN_EMBEDDED = 600
-_CONDITION = re.compile(r"(?i)\b(if|unless|provided|in case)\b")
+SEARCHED = 12_000  # characters of each earlier output in which a rule looks for values
 
 
 class ToolPicker(dspy.Module):
@@ -43,16 +39,17 @@ class ToolPicker(dspy.Module):
                 "run it inside `with spin.model():`"
             )
         with using(lm):
-            choose = self._ask if capabilities().reliable else self._match
-            tool, args = choose(query, task, tools, inputs)
-        return dspy.Prediction(tool=tool, args=args)
+            if rule := capabilities().pick_by_rule:
+                latest_first = [inputs[n][:SEARCHED] for n in sorted(inputs, reverse=True)]
+                return self._fill(*rule(query, task, tools, latest_first), task, inputs)
+            return self._ask(query, task, tools, inputs)
 
     def _ask(
         self, query: str, task: str, tools: Sequence[Tool], inputs: Mapping[int, str]
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> dspy.Prediction:
         by_name = {tool.name: tool for tool in tools}
         catalogue = "\n".join(f"{t.name}: {t.description} {json.dumps(t.schema)}" for t in tools)
-        results = _results(inputs, RESULTS_SHOWN)
+        results = _results(inputs)
         problems = "none"
         for _ in range(TRIES):
             choice = self.pick(
@@ -65,45 +62,34 @@ class ToolPicker(dspy.Module):
             if not faults:
                 break
             problems = f"{name} with {json.dumps(choice.arguments)}: {'; '.join(faults)}"
-        return name, choice.arguments
+        return dspy.Prediction(tool=name, args=choice.arguments)
 
-    def _match(
-        self, query: str, task: str, tools: Sequence[Tool], inputs: Mapping[int, str]
-    ) -> tuple[str, dict[str, Any]]:
-        """The small model is asked only for the values that the words leave open."""
-        from spin_dspy.modules.tool_matching import actions_in, rank_tools
-
-        latest_first = [inputs[number][:RESULTS_SHOWN] for number in sorted(inputs, reverse=True)]
-        best = rank_tools(tools, task, [*latest_first, query])[0]
-        tool = best.tool
-        # A small planner copies steps from its demos, and a guessed value can do harm.
-        if not tool.read_only and any(other.read_only for other in tools):
-            if query and not actions_in(query):
-                raise SpinError(f"{tool.name} was not called: the query asks for no such action")
-            if _CONDITION.search(query):
-                raise SpinError(f"{tool.name} was not called: this model cannot weigh a condition")
-            if best.lacking:
-                raise SpinError(f"{tool.name} was not called: no {best.lacking[0]} is named")
-        args = {name: found[0] for name, found in best.values.items() if len(found) == 1}
-        wanted = [n for n in tool.arguments if n in best.values or n in tool.required]
-        if unsettled := [name for name in wanted if name not in args]:
-            properties = {
-                name: {"enum": best.values[name]} if name in best.values else tool.schema_of(name)
-                for name in unsettled
-            }
-            schema = {"type": "object", "properties": properties, "required": unsettled}
-            narrowed = FillArguments.with_updated_fields(
-                "arguments", type_=Annotated[dict, WithJsonSchema(schema)]
-            )
+    def _fill(
+        self, tool: Tool, candidates: dict[str, list[Any]], task: str, inputs: Mapping[int, str]
+    ) -> dspy.Prediction:
+        """The model is asked only for the values that a rule left open."""
+        args = {name: values[0] for name, values in candidates.items() if len(values) == 1}
+        properties = {
+            name: {"enum": values} if values else tool.schema_of(name)
+            for name, values in candidates.items()
+            if name not in args
+        }
+        if properties:
+            schema = {"type": "object", "properties": properties, "required": list(properties)}
+            narrowed = Annotated[dict, WithJsonSchema(schema)]
             args |= self.fill(
-                signature=narrowed,
+                signature=FillArguments.with_updated_fields("arguments", type_=narrowed),
                 tool=f"{tool.name}: {tool.description[:200]}",
-                results=_results(inputs, RESULTS_SHOWN_EMBEDDED),
-                task=task[:RESULTS_SHOWN_EMBEDDED],
+                results=_results(inputs),
+                task=task[: _room()],
             ).arguments
-        return tool.name, {name: args[name] for name in wanted if name in args}
+        return dspy.Prediction(tool=tool.name, args={n: args[n] for n in candidates if n in args})
 
 
-def _results(inputs: Mapping[int, str], characters: int) -> str:
-    share = characters // max(len(inputs), 1)
+def _room() -> int:
+    return capabilities().context_characters // 10
+
+
+def _results(inputs: Mapping[int, str]) -> str:
+    share = _room() // max(len(inputs), 1)
     return "\n".join(f"Step {number}: {text[:share]}" for number, text in inputs.items())

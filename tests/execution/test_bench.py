@@ -10,7 +10,7 @@ from spin_dspy.cli.main import main
 from spin_dspy.data.plant.agents import ANALYTICS, SENSORS
 from spin_dspy.data.plant.config import mcp_config
 from spin_dspy.data.runs import StepRecord
-from spin_dspy.modules.bench_judge import JUDGED
+from spin_dspy.modules.judge import JUDGED
 from support.execution import calls, replies, steps_of, text_of
 from support.loopback import model_server
 

@@ -5,11 +5,14 @@ from spin_dspy import Agent, Plan, Spin, Step, execute
 from spin_dspy.data.plant.agents import ANALYTICS, ORDERS, SENSORS
 from spin_dspy.data.plant.toolbox import plant_tools
 from spin_dspy.execution.tools import tool_agent
+from spin_dspy.lm.embedded.tool_rules import (
+    plan_from_tools,
+    question_from_tools,
+    with_fitting_agents,
+)
 from spin_dspy.lm.models import choose_model, using
+from spin_dspy.lm.tool import Tool
 from spin_dspy.modules.answerer import quote
-from spin_dspy.modules.clarifier import question_from_tools
-from spin_dspy.modules.tool import Tool
-from spin_dspy.modules.tool_planner import plan_from_tools, with_fitting_agents
 from support.execution import calls, replies, states, steps_of
 from support.models import scripted
 

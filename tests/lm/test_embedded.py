@@ -4,7 +4,7 @@ import dspy
 import pytest
 
 import spin_dspy
-from spin_dspy.lm.embedded import _decoder
+from spin_dspy.lm.embedded.engine import _decoder
 from spin_dspy.lm.models import choose_model, using
 from spin_dspy.modules.critic import Critic
 

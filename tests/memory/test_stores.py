@@ -10,8 +10,13 @@ from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.data.sample import SAMPLE
 from spin_dspy.lm.embeddings import embed
-from spin_dspy.memory import embedded
-from spin_dspy.memory.store import LoggedStep, logged_steps, open_memory, search_text
+from spin_dspy.memory.store import (
+    EmbeddedMemory,
+    LoggedStep,
+    logged_steps,
+    open_memory,
+    search_text,
+)
 
 FLOW = LoggedStep("Read the flow of the pump", "sensors", "42 t/h", "accomplished", "a")
 ORDER = LoggedStep("Open a work order", "orders", "Error: refused", "not accomplished", "b")
@@ -92,8 +97,8 @@ def test_threads_and_deep_copies_share_one_store(memory):
 
 
 def test_the_embedded_store_embeds_nothing_until_it_is_searched(monkeypatch):
-    monkeypatch.setattr(embedded, "embed", None)
-    assert embedded.EmbeddedMemory([FLOW, ORDER, FLOW]).steps == [FLOW, ORDER]
+    monkeypatch.setattr("spin_dspy.memory.store.embed", None)
+    assert EmbeddedMemory([FLOW, ORDER, FLOW]).steps == [FLOW, ORDER]
 
 
 def test_only_executed_steps_are_remembered_and_their_outcomes_are_clipped():

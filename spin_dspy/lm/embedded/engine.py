@@ -1,46 +1,54 @@
-"""Token-by-token decoding of the embedded model, held to a JSON Schema."""
+"""SmolLM2-360M-Instruct as a DSPy engine: token-by-token decoding, held to a JSON Schema."""
 
+import functools
 import json
 import logging
 import tempfile
-from dataclasses import dataclass
+import threading
+import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
-from dspy.lm15 import TokenLogprob, TopLogprob
+from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob, Usage
+from dspy.utils.exceptions import LMInvalidRequestError
 from huggingface_hub import cached_assets_path
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from spin_dspy.errors import ModelError
-from spin_dspy.lm.exchange import BadReply
-from spin_dspy.lm.hub import fetch
+from spin_dspy.lm.hub import fetch, onnx_session
 
+MODEL_NAME = "embedded/SmolLM2-360M-Instruct"
 REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRAPH_FILE = "int8-v1.onnx"  # rename when onnx_graph.py changes what it builds
 REMEMBERED_TOKENS = 6000  # about 500 MB of attention cache
+MAX_TOKENS = 1024  # in one reply
 ALTERNATIVES = 5
 JSON_STYLE: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 logger = logging.getLogger(__name__)
 Cache = list[np.ndarray]
+_turn = threading.Lock()  # one call already uses every core, so calls take turns
 
 
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    logprobs: tuple[TokenLogprob, ...]
-    finished: bool
-    prompt_tokens: int
-    reused_tokens: int
+class EmbeddedEngine:
+    """Holds no state: all engines share one copy of the weights, loaded on first use."""
+
+    def complete(self, request: Request) -> Response:
+        with _turn:
+            return _decoder().complete(request)
+
+
+@functools.cache
+def _decoder() -> "Decoder":
+    return Decoder()
 
 
 def _graph_file(config: dict[str, Any]) -> Path:
     path = cached_assets_path("spin-dspy", REPOSITORY) / GRAPH_FILE
     if not path.exists():
-        from spin_dspy.lm.onnx_graph import build_graph
+        from spin_dspy.lm.embedded.onnx_graph import build_graph
 
         logger.info("Preparing %s (a 730 MB download, once)", REPOSITORY)
         graph = build_graph(fetch(REPOSITORY, "model.safetensors"), config)
@@ -66,31 +74,25 @@ class Decoder:
         self.start, self.end = config["bos_token_id"], config["eos_token_id"]
         self.vocabulary = LLTokenizer(tokenizer_file, eos_token=self.end)
         self.context = config["max_position_embeddings"]
-        options = onnxruntime.SessionOptions()
-        # Spinning threads slow everything down as soon as another process wants a core.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = onnxruntime.InferenceSession(_graph_file(config), options)
+        self.session = onnx_session(_graph_file(config))
         head_size = config["hidden_size"] // config["num_attention_heads"]
         nothing = np.zeros((1, config["num_key_value_heads"], 0, head_size), np.float32)
         self.empty: Cache = [nothing] * (2 * config["num_hidden_layers"])
         self.recent: list[tuple[np.ndarray, Cache]] = []
 
-    def generate(
-        self,
-        messages: list[tuple[str, str]],
-        schema: dict[str, Any] | None,
-        max_tokens: int,
-        temperature: float = 0.0,
-        seed: int | None = None,
-    ) -> Generation:
+    def complete(self, request: Request) -> Response:
+        config = request.config
+        messages = [("system", str(request.system))] if request.system else []
+        messages += [(message.role, message.text or "") for message in request.messages]
         prompt = self._chat(messages)
+        max_tokens = min(config.max_tokens or MAX_TOKENS, MAX_TOKENS)
         if len(prompt) + max_tokens > self.context:
-            raise BadReply(
+            raise LMInvalidRequestError(
                 f"a prompt of {len(prompt)} tokens is too long for the embedded model; "
                 "shorten it, or choose a larger model with --lm"
             )
-        matcher = self._matcher(schema)
-        random = np.random.default_rng(seed)
+        matcher = self._matcher((config.response_format or {}).get("schema"))
+        random = np.random.default_rng(zlib.crc32(repr((messages, config.seed)).encode()))
         reply: list[int] = []
         logprobs: list[TokenLogprob] = []
         cache, fed, reused = None, 0, 0
@@ -109,7 +111,9 @@ class Decoder:
             fed = len(reply)
             allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: len(logits)] > 0
             logits = np.where(allowed, logits, -np.inf)
-            noise = temperature * random.gumbel(size=len(logits)) if temperature else 0.0
+            noise = (
+                config.temperature * random.gumbel(size=len(logits)) if config.temperature else 0
+            )
             token = int(np.argmax(logits + noise))
             matcher.consume_token(token)
             if token != self.end:
@@ -117,11 +121,13 @@ class Decoder:
                 logprobs.append(self._logprob(token, logits))
         if matcher.is_error():
             raise ModelError(f"the embedded model cannot follow its schema: {matcher.get_error()}")
-        text = self.vocabulary.decode_str(reply)
-        reused = min(reused, len(prompt))
-        return Generation(text, tuple(logprobs), matcher.is_stopped(), len(prompt), reused)
+        message = Message.assistant(self.vocabulary.decode_str(reply))
+        reason: Any = "stop" if matcher.is_stopped() else "length"
+        usage = Usage(len(prompt), len(reply), cache_read_tokens=min(reused, len(prompt)))
+        scores = None if config.logprobs is None else tuple(logprobs)
+        return Response(None, request.model, message, reason, usage, scores)
 
-    def _matcher(self, schema: dict[str, Any] | None) -> LLMatcher:
+    def _matcher(self, schema: Any) -> LLMatcher:
         if schema is None or schema.get("type") == "string":
             # Bare text, not a JSON string: a small model writes plans better without escapes.
             grammar = LLMatcher.grammar_from_regex((schema or {}).get("pattern", "(?s:.*)"))

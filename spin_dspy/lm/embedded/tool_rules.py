@@ -1,15 +1,16 @@
-"""Planning help for the embedded model, from the tools' descriptions and schemas.
+"""Rules that work from the tools' descriptions and schemas, in place of the model's judgement.
 
-Left alone, it pads its plans with steps from its demos, and often names the wrong agent.
+Left alone, it says yes to everything, pads plans with steps from its demos and names wrong agents.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from spin_dspy.modules.tool import Tool
-from spin_dspy.modules.tool_matching import NEUTRAL, Match, actions_in, named_values, rank_tools
+from spin_dspy.errors import SpinError
+from spin_dspy.lm.embedded.tool_matching import NEUTRAL, Match, actions_in, named_values, rank_tools
+from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.steps import Plan, Step
 
 LEAST_SIMILARITY = 0.05  # chosen on the sample's queries
@@ -19,8 +20,51 @@ _OPENERS = (
     "give|get|list|show|tell|find|say|check|name|look|report|forecast|predict|whether"
 )
 _BETWEEN_PARTS = re.compile(rf"(?i)[.?!;]\s+|,? (?:and )?then |(?:,? and|,) (?=(?:{_OPENERS})\b)")
+CLOSE_SCORE = 0.05
+OPTIONS_SHOWN = 12
+# Such a query covers several things, or leaves it to an earlier step to find which is meant.
+_SEVERAL = re.compile(r"(?i)\b(and|then|which|each|both|every|all|any\w*)\b|[.?;] +\w")
+_CONDITION = re.compile(r"(?i)\b(if|unless|provided|in case)\b")
 
 ToolsByAgent = Mapping[str, Sequence[Tool]]
+Choice = tuple[Tool, dict[str, list[Any]]]  # the candidate values for each argument to give
+
+
+def question_from_tools(query: str, tools: Sequence[Tool]) -> str | None:
+    """Ask when every tool that fits the query needs a choice that the query does not make."""
+    if not tools or _SEVERAL.search(query):
+        return None
+    matches = rank_tools(tools, query)
+    close = [match for match in matches if match.score >= matches[0].score - CLOSE_SCORE]
+    if not all(match.lacking for match in close):
+        return None
+    questions = []
+    for name in close[0].lacking:
+        options = close[0].tool.choices(name)
+        listed = f" ({', '.join(map(str, options))})" if 0 < len(options) <= OPTIONS_SHOWN else ""
+        questions.append(f"Which {name.replace('_', ' ')}{listed}?")
+    return " ".join(questions)
+
+
+def pick_from_words(query: str, task: str, tools: Sequence[Tool], earlier: Sequence[str]) -> Choice:
+    """Values come from the task, then from each of the `earlier` outputs, then from the query."""
+    best = rank_tools(tools, task, [*earlier, query])[0]
+    tool = best.tool
+    # A small planner copies steps from its demos, and a guessed value can do harm.
+    if not tool.read_only and any(other.read_only for other in tools):
+        if query and not actions_in(query):
+            raise SpinError(f"{tool.name} was not called: the query asks for no such action")
+        if _CONDITION.search(query):
+            raise SpinError(f"{tool.name} was not called: this model cannot weigh a condition")
+        if best.lacking:
+            raise SpinError(f"{tool.name} was not called: no {best.lacking[0]} is named")
+    wanted = [name for name in tool.arguments if name in best.values or name in tool.required]
+    return tool, {name: best.values.get(name, []) for name in wanted}
+
+
+def draft_from_tools(query: str, tools: ToolsByAgent, write: Callable[[], Plan]) -> Plan:
+    """The model is asked to `write` a plan only where none can be read off the query."""
+    return plan_from_tools(query, tools) or with_fitting_agents(write(), query, tools)
 
 
 def plan_from_tools(query: str, tools: ToolsByAgent) -> Plan | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spin_dspy.lm.embeddings import embed
-from spin_dspy.modules.tool import Tool
+from spin_dspy.lm.tool import Tool
 
 # Values that narrow nothing, so they serve where a task names none.
 NEUTRAL = ("all", "any", "normal", "default", "auto")
