@@ -13,11 +13,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from sample_source.actions import ACTIONS
+from sample_source.scenarios import written_plans
 
-from spin_dspy.data.plant.actions import ACTIONS
 from spin_dspy.data.plant.assets import ASSETS, FAILURE_MODES, UNITS
 from spin_dspy.data.plant.readings import HORIZONS, PERIODS
-from spin_dspy.data.plant.scenarios import written_plans
 from spin_dspy.data.plant.toolbox import plant_tools
 from spin_dspy.lm.embeddings import embed
 from spin_dspy.memory.postgres import PostgresMemory

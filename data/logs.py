@@ -1,18 +1,25 @@
 """From files and folders of logs, in any mix of formats, to labelled runs."""
 
-import gc
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from spin_dspy.data.bundled_labels import apply_bundled
-from spin_dspy.data.label_matching import apply_outcomes
-from spin_dspy.data.readers import joins
+from spin_dspy.data.outcomes import apply_outcomes
+from spin_dspy.data.readers import (
+    artifact,
+    assetopsbench,
+    joins,
+    journal,
+    judgements,
+    minimal,
+    plan_files,
+    tables,
+)
 from spin_dspy.data.readers.collect import Collection, Skip
+from spin_dspy.data.readers.found import Origin
 from spin_dspy.data.readers.names import RunIndex, name_runs
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
@@ -22,6 +29,19 @@ if TYPE_CHECKING:
 
 PathName: TypeAlias = str | os.PathLike[str]
 Source: TypeAlias = "PathName | Dataset | DatasetDict"
+
+# The first reader that recognises a record reads it.
+READERS = (
+    journal.READER,
+    minimal.READER,
+    assetopsbench.READER,
+    artifact.READER,
+    judgements.REPORTS,
+    judgements.JUDGE_LOGS,
+    judgements.SCENARIOS,
+    plan_files.REPLIES,
+    plan_files.PLAN_FILES,
+)
 
 LINES_SHOWN = 30  # of each kind, in a summary or an error
 FILES_APART = 10  # more files than this with one fault share a line
@@ -74,30 +94,34 @@ def read_logs(
     one. Raises `InputError` for a missing path, a faulty outcomes file, logs without a single run,
     and with `strict` for any skip.
     """
-    with _collector_paused():
-        collection = _collect(paths)
-        joins.join_artifact(collection)
-        collection.runs = joins.drop_copies(collection.runs)
-        joins.join_scenarios(collection)
-        name_runs(collection.runs)
-        index = RunIndex(collection.runs)
-        joins.join_grades(collection, index)
-        _check_skips(collection, strict)
-        apply_bundled(collection.runs)
-        for path in [outcomes] if isinstance(outcomes, str | os.PathLike) else outcomes:
-            collection.warnings += apply_outcomes(Path(path), index)
-        return Logs(
-            [found.run for found in collection.runs],
-            collection.skipped,
-            collection.warnings,
-            [collection.shown(copy.location) for f in collection.runs for copy in f.copies],
-            collection.empty,
-            collection.ignored,
-        )
+    collection = _collect(paths)
+    for reader in READERS:
+        reader.join(collection)
+    collection.runs = joins.drop_copies(collection.runs)
+    joins.join_scenarios(collection)
+    name_runs(collection.runs)
+    index = RunIndex(collection.runs)
+    joins.join_grades(collection, index)
+    _check_skips(collection, strict)
+    warnings = _run_warnings(collection) + collection.warnings
+    for path in [outcomes] if isinstance(outcomes, str | os.PathLike) else outcomes:
+        warnings += apply_outcomes(Path(path), index)
+    copies = [collection.shown(copy.location) for f in collection.runs for copy in f.copies]
+    runs = [found.run for found in collection.runs]
+    return Logs(runs, collection.skipped, warnings, copies, collection.empty, collection.ignored)
+
+
+def _run_warnings(collection: Collection) -> list[str]:
+    """Give each warning once, with the runs that it is about."""
+    about = defaultdict(list)
+    for found in collection.runs:
+        for warning in found.warnings:
+            about[warning].append(collection.shown(found.location))
+    return [f"{_some(files)}: {warning}" for warning, files in about.items()]
 
 
 def _collect(paths: "Source | Iterable[Source]") -> Collection:
-    collection = Collection()
+    collection = Collection(READERS)
     single = isinstance(paths, str | os.PathLike | Mapping) or hasattr(paths, "features")
     listed: Any = [paths] if single else paths
     for position, source in enumerate(listed, 1):
@@ -106,9 +130,11 @@ def _collect(paths: "Source | Iterable[Source]") -> Collection:
             collection.add_path(source)
         elif hasattr(source, "num_columns") and isinstance(source, Mapping):
             for part, dataset in source.items():
-                collection.add_dataset(f"{name}/{part}", dataset)
+                collection.add_rows(
+                    Origin(f"{name}/{part}", True), enumerate(tables.dataset_rows(dataset), 1)
+                )
         elif hasattr(source, "num_columns") and hasattr(source, "features"):
-            collection.add_dataset(name, source)
+            collection.add_rows(Origin(name, True), enumerate(tables.dataset_rows(source), 1))
         else:
             raise InputError(f"logs must be paths or datasets, not {type(source).__name__}")
     return collection
@@ -124,22 +150,6 @@ def _check_skips(collection: Collection, strict: bool) -> None:
         raise InputError("\n".join(["no runs were found in the logs", *(reasons or hint)]))
     if strict and reasons:
         raise InputError("\n".join(["strict reading allows no skip:", *reasons]))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Reading makes millions of objects and no cycles, so each collection would be wasted."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():
-            # This pair files the new objects as old, where the next collection would visit each.
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
 
 
 def _skip_lines(skipped: Iterable[Skip]) -> list[str]:

@@ -1,8 +1,12 @@
-"""Labelling runs with a judge: what is left to do, what it will cost, and doing it."""
+"""Labelling runs with a judge: what is left to do, its cost, doing it, and how well it agrees."""
 
+import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 import dspy
 
@@ -18,7 +22,6 @@ from spin_dspy.lm.models import using
 from spin_dspy.modules.judge import GIVE_UP_AFTER, Judge
 from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate
 from spin_dspy.optimizers.calls import map_with_progress
-from spin_dspy.optimizers.label_order import check_sample, most_useful_first
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +30,29 @@ COLUMNS = (
     *("checked_by", "checked_covered_at", "checked_answered_at", "plan_hash", "version"),
 )
 
+ENOUGH_TO_TELL = 20  # runs, to call a judge unfit
+
 _FRAME_TOKENS = 220  # the adapter's text around the instructions and the inputs
 _REPLY_TOKENS = 80
 _RATIONALE = 600  # characters kept
+
+
+def most_useful_first(runs: Sequence[Run]) -> list[Run]:
+    """Unlabelled before labelled, uncut before cut, and one run a scenario before a second.
+
+    The risk that the data supports depends on the number of scenarios, not of runs.
+    """
+    seen = Counter(run.scenario for run in runs if run.covered_at and not run.already_cut)
+    ranked = []
+    for run in sorted(_shuffled(runs), key=lambda run: run.already_cut):
+        ranked.append(((run.label is not None, run.already_cut, seen[run.scenario]), run))
+        seen[run.scenario] += run.label is None
+    return [run for _, run in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _shuffled(runs: Sequence[Run]) -> list[Run]:
+    """An order that is the same each time, so that a resumed job asks nothing twice."""
+    return sorted(runs, key=lambda run: hashlib.sha256(ascii(run.name).encode()).digest())
 
 
 def open_outcomes(path: Path) -> OutcomesWriter:
@@ -58,13 +81,12 @@ class Labelling:
         return [run for run in most_useful_first(self.runs) if run.label is None]
 
     def to_check(self, count: int) -> list[Run]:
-        sample = check_sample(self._labelled_by_others(), count)
+        sample = _shuffled(self._labelled_by_others())[:count]
         return [run for run in sample if _key(run) not in self._judged]
 
     def compared(self) -> list[tuple[Run, Label]]:
         """The runs that have both someone else's label and this judge's."""
-        names = {name for name, _ in self._judged}
-        others = [run for run in self._labelled_by_others() if run.name in names]
+        others = self._labelled_by_others()
         return [(run, self._judged[_key(run)]) for run in others if _key(run) in self._judged]
 
     def doubtful(self) -> list[Run]:
@@ -151,3 +173,46 @@ def _earlier_verdicts(path: Path, model: str) -> dict[tuple[str, str], Label]:
                 raise InputError(f"{path}, line {line}: {error}") from error
             verdicts[str(row["run"]), str(row.get("plan_hash"))] = Label(*steps)
     return verdicts
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Shares of runs with the same label, beside those of a judge that reads nothing."""
+
+    runs: int
+    covered_at: float
+    whole_plan: float  # the agreement of "always the last step"
+    too_early: float | None  # of runs with a covered_at: the judge's lies before it
+    executed_runs: int
+    answered_at: float | None
+    never_answered: float | None  # the agreement of "always none"
+
+    @property
+    def unfit(self) -> bool:
+        """No better than reading nothing. Where that is always right, a tie is no fault."""
+        return self.runs >= ENOUGH_TO_TELL and 1 > self.covered_at <= self.whole_plan
+
+
+def agreement(pairs: Sequence[tuple[Run, Label]]) -> Agreement | None:
+    """Compare each labelled run with the judge's label for it."""
+    if not pairs:
+        return None
+    early = [
+        judged.covered_at is not None and judged.covered_at < run.covered_at
+        for run, judged in pairs
+        if run.covered_at is not None
+    ]
+    executed = [(run, judged) for run, judged in pairs if run.answer_judged]
+    return Agreement(
+        runs=len(pairs),
+        covered_at=fmean(judged.covered_at == run.covered_at for run, judged in pairs),
+        whole_plan=fmean(len(run.steps) == run.covered_at for run, _ in pairs),
+        too_early=_share(early),
+        executed_runs=len(executed),
+        answered_at=_share([judged.answered_at == run.answered_at for run, judged in executed]),
+        never_answered=_share([run.answered_at is None for run, _ in executed]),
+    )
+
+
+def _share(flags: list[bool]) -> float | None:
+    return fmean(flags) if flags else None

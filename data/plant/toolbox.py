@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from spin_dspy.data.plant import analytics_tools, failure_tools, sensor_tools
 from spin_dspy.data.plant.agents import ANALYTICS, FAILURES, ORDERS, SENSORS
 from spin_dspy.data.plant.assets import PlantError
-from spin_dspy.data.plant.order_tools import OrderBook
+from spin_dspy.data.plant.orders import OrderBook
+from spin_dspy.data.plant.tools import ANALYTICS_TOOLS, FAILURE_TOOLS, SENSOR_TOOLS
 
 
 class Tool:
@@ -46,9 +46,9 @@ def plant_tools() -> dict[str, dict[str, Tool]]:
     """Return a fresh plant: the tools by agent and name, with only the seeded work orders."""
     book = OrderBook()
     tools = {
-        SENSORS: [Tool(function) for function in sensor_tools.TOOLS],
-        ANALYTICS: [Tool(function) for function in analytics_tools.TOOLS],
-        FAILURES: [Tool(function) for function in failure_tools.TOOLS],
+        SENSORS: [Tool(function) for function in SENSOR_TOOLS],
+        ANALYTICS: [Tool(function) for function in ANALYTICS_TOOLS],
+        FAILURES: [Tool(function) for function in FAILURE_TOOLS],
         ORDERS: [
             Tool(book.list_work_orders),
             Tool(book.get_work_order),

@@ -1,28 +1,46 @@
-"""The SPIN paper's artifact: trajectories, and what `plan/` and `exp/` add to them."""
+"""The SPIN paper's artifact: `trajectory/`, with `plan/` and `exp/` beside it, each by arm.
 
+Our model-labelled outcomes for it are bundled, so that it needs no `--outcomes`.
+"""
+
+import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.outcomes import plan_hash, read_rows, text_hash
+from spin_dspy.data.readers import sources
+from spin_dspy.data.readers.collect import Collection, Reader
 from spin_dspy.data.readers.found import (
     STATUSES,
     FoundRun,
     Id,
+    Origin,
     Record,
     Text,
+    Unreadable,
     check_size,
     content_hash,
+    has,
     id_text,
     output_text,
 )
-from spin_dspy.data.runs import Run, StepRecord
+from spin_dspy.data.readers.plan_files import read_plan_file
+from spin_dspy.data.runs import Label, Run, StepRecord
+from spin_dspy.errors import InputError
 
+BUNDLED = Path(__file__).with_name("artifact_labels.jsonl")
+LABELLED_BY = "bundled (model-labelled)"
 GRADED_ERROR = "Task Status: Error"  # a step's `error` where its review gives this for a grade
 
 _STATUS = re.compile(rf"Task Status:\s*({'|'.join(STATUSES)}|error)?", re.IGNORECASE)
+_IN_ARM = re.compile(r"/(?P<arm>\[[^/\]]+\](?P<model>Model_[^/]+))/(?:Q_[^/]+/)?(?P<file>[^/]+)$")
+_TIMING = "_time_token.txt"
 _NOT_TOOLS = ("", "Finish", "Self-Ask")
 
 
@@ -65,7 +83,13 @@ class _Planning(Struct):
     total_generated_tokens: float | None = None
 
 
-def read_trajectory(record: Record) -> FoundRun:
+def _recognises(record: Record) -> bool:
+    return has(record, "text", "trajectory") or str(record.get("text_file")).endswith(_TIMING)
+
+
+def _read(record: Record, _: Origin) -> list[FoundRun]:
+    if not has(record, "trajectory"):
+        return []  # a timing file, which `_join` reads with its trajectory
     logged = msgspec.convert(record, _Trajectory, strict=False)
     check_size(logged.text, len(logged.trajectory))
     steps = []
@@ -87,11 +111,45 @@ def read_trajectory(record: Record) -> FoundRun:
         effort.update(_effort(logs))
     run = Run(logged.text, steps, effort=dict(effort))
     content = content_hash((logged.text, logged.trajectory))
-    return FoundRun(run, content, scenario_id=id_text(logged.id))
+    return [FoundRun(run, content, scenario_id=id_text(logged.id))]
 
 
-def add_plan(run: Run, plan: Run) -> bool:
+def _join(collection: Collection) -> None:
+    """Look beside `trajectory/` for each run's plan and timing, even if only it was given."""
+    executed_plans = set()
+    for found in list(collection.runs):
+        _add_bundled_label(found)
+        place = _IN_ARM.search(found.path) if "]Model_" in found.path else None
+        if place is None:
+            continue
+        above = found.path[: place.start()]
+        found.arm, found.folder = place["arm"], f"{above}/{place['arm']}"
+        found.run.already_cut |= place["arm"].upper().startswith("[SPIN")
+        question = re.fullmatch(r"(Q_.+)_trajectory\.json", place["file"])
+        if question is None:
+            continue
+        root, stem = above.rpartition("/")[0], f"{place['arm']}/{place['model']}_{question[1]}"
+        if _add_plan(found.run, plan := f"{root}/plan/{stem}_plan.txt"):
+            executed_plans.add(plan)
+        if os.path.exists(timing := f"{root}/exp/{stem}{_TIMING}"):
+            try:
+                _add_timing(found.run, timing)
+            except (Unreadable, msgspec.ValidationError, OSError) as error:
+                collection.skip(timing, error)
+        if os.path.exists(scenarios := f"{root}/all_utterance.jsonl"):
+            collection.add_file(scenarios)
+    collection.runs = [found for found in collection.runs if found.path not in executed_plans]
+
+
+READER = Reader(_recognises, _read, _join)
+
+
+def _add_plan(run: Run, path: str) -> bool:
     """Give the steps their dependencies and expected outputs, if this is the plan that ran."""
+    try:
+        plan = read_plan_file(sources.text_record(path), Origin(path))[0].run
+    except (Unreadable, InputError, OSError):
+        return False
     if [step.task.split() for step in plan.steps] != [step.task.split() for step in run.steps]:
         return False
     run.steps = [
@@ -103,8 +161,9 @@ def add_plan(run: Run, plan: Run) -> bool:
     return True
 
 
-def add_planning_effort(run: Run, record: object) -> None:
+def _add_timing(run: Run, path: str) -> None:
     """Add a file of `exp/`: the tokens spent on planning, and the elapsed time."""
+    record = sources.decode(sources.text_record(path)["content"].encode())
     planning = msgspec.convert(record, _Planning, strict=False)
     effort = dict(run.effort)
     for name, amount in (
@@ -115,6 +174,32 @@ def add_planning_effort(run: Run, record: object) -> None:
         if amount is not None:
             effort[name] = effort.get(name, 0) + amount
     run.effort = effort
+
+
+def _add_bundled_label(found: FoundRun) -> None:
+    """A rerun has the same file name as the run that we labelled, so the hashes must match too."""
+    run, file_name = found.run, found.path.rpartition("/")[2]
+    if run.label or "Q_" not in file_name:
+        return
+    planned, outputs = plan_hash(run), outputs_hash(run)
+    if rows := _bundled().get((file_name, planned)):
+        row = max(rows, key=lambda r: (found.path.endswith(r["run"]), r["outputs_hash"] == outputs))
+        # The same plan run again covers the query at the same step, but may answer it elsewhere.
+        judged = row["outputs_hash"] == outputs
+        answered_at = row["answered_at"] if judged else None
+        run.label = Label(row["covered_at"], answered_at, row["sure"], LABELLED_BY, judged)
+
+
+@cache
+def _bundled() -> dict[tuple[str, str], list[Record]]:
+    rows = defaultdict(list)
+    for _, row in read_rows(BUNDLED):
+        rows[row["run"].rpartition("/")[2], row["plan_hash"]].append(row)
+    return rows
+
+
+def outputs_hash(run: Run) -> str:
+    return text_hash(step.output or "" for step in run.steps)
 
 
 def _first_status(reviews: list[Any]) -> str:

@@ -1,25 +1,26 @@
 """Runs of the current AssetOpsBench and its forks: plan-execute steps, and agents' turns."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
     FoundRun,
     Id,
+    Origin,
     Record,
     Text,
-    Unreadable,
     arguments,
     check_size,
-    checked_step,
     content_hash,
+    has,
     id_text,
+    logged_step,
     output_text,
 )
 from spin_dspy.data.runs import Run, StepRecord
-from spin_dspy.data.tool_errors import hidden_error
 
 _NO_TOOL = (None, "", "none", "None", "NONE", "null")
 _ARGUMENTS_IN_TASK = 300  # characters
@@ -82,25 +83,31 @@ class _Header(Struct):
     runner_meta: _RunnerMeta | None = None
 
 
-_STEPS, _TURNS = list[_Step], list[_Turn]
-T = TypeVar("T")
+class _Planned(Struct):
+    plan: list[_Step] | None = None
+    trajectory: list[_Step] | None = None
 
 
-def read_saved_run(record: Record) -> FoundRun:
+class _Turns(Struct):
+    turns: list[_Turn] | None = None
+
+
+def _recognises(record: Record) -> bool:
+    return any(has(record, "question", key) for key in ("trajectory", "history", "plan"))
+
+
+def _read(record: Record, _: Origin) -> list[FoundRun]:
     header = msgspec.convert(record, _Header, strict=False)
     history = record.get("trajectory") or record.get("history") or []
-    logged: object
+    if isinstance(history, list) and history and _is_turn(history[0]):
+        history = {"turns": history}
+    logged: _Turns | _Planned
     if isinstance(history, dict):
-        logged = turns = _part("turns", history.get("turns") or [], _TURNS)
-        steps, effort = _from_turns(turns, header.answer)
-    elif isinstance(history, list) and history and _is_turn(history[0]):
-        logged = turns = _part("turns", history, _TURNS)
-        steps, effort = _from_turns(turns, header.answer)
+        logged = msgspec.convert(history, _Turns, strict=False)
+        steps, effort = _from_turns(logged.turns or [], header.answer)
     else:
-        results = _part("executed steps", history, _STEPS)
-        plan = _part("plan", record.get("plan") or [], _STEPS)
-        logged = (plan, results)
-        steps, effort = _from_plan(plan, results)
+        logged = msgspec.convert(record | {"trajectory": history}, _Planned, strict=False)
+        steps, effort = _from_plan(logged.plan or [], logged.trajectory or [])
     check_size(header.question, len(steps))
     scenario = header.scenario
     if not isinstance(scenario, _Scenario):
@@ -113,14 +120,10 @@ def read_saved_run(record: Record) -> FoundRun:
         effort=effort | _reported_effort(header),
     )
     scenario_id = id_text(scenario.id if header.scenario_id is None else header.scenario_id)
-    return FoundRun(run, content_hash((header, logged)), id_text(header.run_id), scenario_id)
+    return [FoundRun(run, content_hash((header, logged)), id_text(header.run_id), scenario_id)]
 
 
-def _part(name: str, logged: object, kind: type[T]) -> T:
-    try:
-        return msgspec.convert(logged, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise Unreadable(f"in its {name}: {error}") from error
+READER = Reader(_recognises, _read)
 
 
 def _is_turn(entry: object) -> bool:
@@ -163,22 +166,18 @@ def _record(
     output = output_text(ran.response)
     if tool is None and ran.tool is not None and planned.expected_output in (None, output):
         output = None  # the `none` tool echoes the expected output, which is no evidence
-    error = output_text(ran.error) if ran.error else hidden_error(output)
-    return checked_step(
-        {
-            "number": number,
-            "task": planned.task,
-            "agent": ran.server or ran.agent or "",
-            "depends_on": [positions.get(step, step) for step in planned.dependencies or ()],
-            "expected_output": planned.expected_output or "",
-            "tool": tool,
-            "args": arguments(ran.tool_args),
-            "state": "planned" if result is None else "failed" if error else "done",
-            "output": output,
-            "error": error,
-            "grade": None,
-            "seconds": None if ran.duration_ms is None else ran.duration_ms / 1000,
-        }
+    return logged_step(
+        output,
+        ran.error,
+        ran=result is not None,
+        number=number,
+        task=planned.task,
+        agent=ran.server or ran.agent or "",
+        depends_on=[positions.get(step, step) for step in planned.dependencies or ()],
+        expected_output=planned.expected_output or "",
+        tool=tool,
+        args=arguments(ran.tool_args),
+        seconds=None if ran.duration_ms is None else ran.duration_ms / 1000,
     )
 
 
@@ -203,23 +202,12 @@ def _call_record(number: int, call: _Call) -> StepRecord:
     server, _, tool = call.name.removeprefix("mcp__").rpartition("__")
     args = arguments(call.input or call.arguments)
     listed = ", ".join(f"{name}={value}" for name, value in (args or {}).items())
-    output = output_text(call.output)
-    error = hidden_error(output)
-    return StepRecord(
-        number=number,
-        task=f"Call {tool} with {listed[:_ARGUMENTS_IN_TASK]}" if listed else f"Call {tool}",
-        agent=server or tool,
-        tool=tool,
-        args=args,
-        state="failed" if error else "done",
-        output=output,
-        error=error,
-    )
+    task = f"Call {tool} with {listed[:_ARGUMENTS_IN_TASK]}" if listed else f"Call {tool}"
+    agent = server or tool
+    return logged_step(call.output, number=number, task=task, agent=agent, tool=tool, args=args)
 
 
 def _reported_effort(header: _Header) -> dict[str, float]:
-    if header.usage is None and header.runner_meta is None:
-        return {}
     usage = header.usage or _Usage()
     reported = {
         "api_calls": usage.requests,

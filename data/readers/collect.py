@@ -1,36 +1,40 @@
-"""Reading files and datasets into what they hold, noting each skip with its reason."""
+"""The protocol of a log format, and reading files with a list of them."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from spin_dspy.data import hf
+import msgspec
+
 from spin_dspy.data.readers import sources
-from spin_dspy.data.readers.artifact_layout import is_effort_file
-from spin_dspy.data.readers.formats import read_record
 from spin_dspy.data.readers.found import (
     EmptyRun,
     Found,
     FoundGrade,
     FoundRun,
     FoundScenario,
+    Origin,
     Record,
     Unreadable,
-    check_size,
-    content_hash,
 )
-from spin_dspy.data.readers.plan_files import read_plan_file
 from spin_dspy.errors import InputError
-from spin_dspy.files import MEGABYTE
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
-MAX_PLAN_FILE = 10 * MEGABYTE
 HOPELESS_AFTER = 100  # bad rows before the first good one: such a file is not a log
+_KEYS_SHOWN = 6
+
+
+class Reader(NamedTuple):
+    """One log format. To add one, write its file and list it in `logs.READERS`.
+
+    `recognises` tells its records by their keys. `read` returns what one record holds, or raises
+    `Unreadable`, which skips that record alone. `join` runs once, after every file has been read.
+    """
+
+    recognises: Callable[[Record], bool]
+    read: Callable[[Record, Origin], Sequence[Found]]
+    join: Callable[["Collection"], None] = lambda _: None
 
 
 class Skip(NamedTuple):
@@ -42,6 +46,7 @@ class Skip(NamedTuple):
 class Collection:
     """Everything found so far. Paths are absolute, and `shown` spells one as the user did."""
 
+    readers: Sequence[Reader]
     runs: list[FoundRun] = field(default_factory=list)
     scenarios: list[FoundScenario] = field(default_factory=list)
     grades: list[tuple[str, FoundGrade]] = field(default_factory=list)
@@ -57,42 +62,42 @@ class Collection:
             raise InputError(f"{given}: no such file or folder")
         root = Path(os.path.abspath(given)).as_posix()
         self._typed[root] = Path(given).as_posix()
-        if not os.path.isdir(root):
-            self.add_file(root, named=True)
-            return
-        for path in sources.walk(root, self._visited):
-            self.add_file(path)
-
-    def add_file(self, path: str, named: bool = False) -> None:
-        if path in self._visited or is_effort_file(path):
-            return
-        self._visited.add(path)
-        kind = path.rpartition(".")[2].lower()
-        try:
-            if kind == "json":
-                self._add_rows(path, sources.json_rows(path))
-            elif kind in ("jsonl", "ndjson"):
-                self._add_lines(path)
-            elif kind == "parquet":
-                self._add_table(path, hf.parquet_rows(path))
-            elif path.endswith("/"):
-                self._add_table(path[:-1], hf.saved_dataset_rows(path))
-            elif kind == "txt":
-                self._add(path, None, read_plan(path))
-            elif named:
-                raise Unreadable("not a .json, .jsonl, .parquet or .txt file")
+        for path in sources.walk(root, self._visited) if os.path.isdir(root) else [root]:
+            if sources.is_log(path) or path == root:
+                self.add_file(path)
             else:
                 self.ignored.append(self.shown(path))
-        except EmptyRun:
-            self.empty.append(self.shown(path))
-        except (Unreadable, InputError, OSError) as error:
-            self.skip(path, error)
 
-    def add_dataset(self, name: str, dataset: "Dataset") -> None:
+    def add_file(self, path: str) -> None:
+        if path not in self._visited:
+            self._visited.add(path)
+            self.add_rows(Origin(path.rstrip("/"), sources.is_table(path)), sources.rows(path))
+
+    def add_rows(self, origin: Origin, rows: Iterable[tuple[int | None, object]]) -> None:
+        """Read the rows of one file or table. A fault that they all share is reported once."""
+        good = 0
+        bad: list[tuple[int | None, str]] = []
         try:
-            self._add_table(name, hf.dataset_rows(dataset))
-        except Unreadable as error:
-            self.skip(name, error)
+            for row, record in rows:
+                try:
+                    if self._add(self._read(record, origin), origin.path, row):
+                        return
+                except EmptyRun:
+                    self.empty.append(self.shown(origin.path) + (f"#{row}" if row else ""))
+                except (Unreadable, msgspec.ValidationError, InputError) as error:
+                    bad.append((row, str(error)))
+                    if good or len(bad) < HOPELESS_AFTER:
+                        continue
+                    first = f"row {bad[0][0]}: {bad[0][1]}"
+                    raise Unreadable(f"{first} (given up after {len(bad)} bad rows)") from error
+                good += 1
+            if not good and len({reason for _, reason in bad}) <= 1:
+                raise Unreadable(bad[0][1] if bad else "it holds no rows")
+        except (Unreadable, OSError) as error:
+            self.skip(origin.path, error)
+            return
+        for row, reason in bad:
+            self.skip(origin.path, f"row {row}: {reason}")
 
     def skip(self, path: str, reason: Exception | str) -> None:
         text = reason.strerror if isinstance(reason, OSError) and reason.strerror else str(reason)
@@ -104,71 +109,30 @@ class Collection:
             root = root.rpartition("/")[0]
         return self._typed.get(root, "") + path[len(root) :]
 
-    def _add_lines(self, path: str) -> None:
-        rows = sources.line_rows(path)
-        first = next(rows, None)
-        if first is None:
-            raise Unreadable("the file is empty")
-        if not isinstance(first[1], dict) and sources.is_one_document(path):
-            self._add_rows(path, sources.json_rows(path))
-        elif isinstance(first[1], dict) and first[1].get("format") == "spin-journal":
-            from spin_dspy.data.readers.journal import read_journal
+    def _read(self, record: object, origin: Origin) -> Sequence[Found]:
+        if not isinstance(record, dict):
+            raise record if isinstance(record, Unreadable) else Unreadable("not a JSON object")
+        for reader in self.readers:
+            if reader.recognises(record):
+                return reader.read(record, origin)
+        if "run" in record and not {"covered_at", "needed", "goals"}.isdisjoint(record):
+            raise Unreadable("an outcomes file, not a log: pass it with --outcomes")
+        filled = [str(key)[:30] for key, value in record.items() if value is not None]
+        keys = ", ".join(filled[:_KEYS_SHOWN]) or "none"
+        raise Unreadable(
+            f"not a known log format (its keys: {keys}); the minimal form needs `query` and `steps`"
+        )
 
-            run = read_journal(Path(path))
-            check_size(run.query, len(run.steps))
-            content = content_hash((first[1], [dict(step) for step in run.steps]))
-            self._add(path, None, FoundRun(run, content, run.name or None))
-        else:
-            self._add_rows(path, chain([first], rows))
-
-    def _add_table(self, path: str, rows: Iterable[Record]) -> None:
-        unclear = 0
-
-        def counted() -> Iterator[Record]:
-            nonlocal unclear
-            for row in rows:
-                unclear += row.get("covered_at", 0) is None and row.get("labelled") is None
-                yield row
-
-        self._add_rows(path, enumerate(counted(), 1))
-        if unclear:
-            self.warnings.append(
-                f"{self.shown(path)}: rows with an empty covered_at ({unclear}) are read as plans "
-                "that never cover their query; if they are unlabelled, set `labelled` to false"
-            )
-
-    def _add_rows(self, path: str, rows: Iterable[tuple[int | None, object]]) -> None:
-        good = 0
-        bad: list[tuple[int | None, str]] = []
-        for row, record in rows:
-            try:
-                if isinstance(record, Unreadable):
-                    raise record
-                self._add(path, row, read_record(record))
-                good += 1
-            except EmptyRun:
-                self.empty.append(self.shown(path) + (f"#{row}" if row else ""))
-                good += 1
-            except Unreadable as error:
-                bad.append((row, str(error)))
-                if not good and len(bad) >= HOPELESS_AFTER:
-                    first = f"row {bad[0][0]}: {bad[0][1]}"
-                    raise Unreadable(f"{first} (given up after {len(bad)} bad rows)") from error
-        if not good and len({reason for _, reason in bad}) <= 1:
-            raise Unreadable(bad[0][1] if bad else "it holds no rows")
-        for row, reason in bad:
-            self.skip(path, f"row {row}: {reason}")
-
-    def _add(self, path: str, row: int | None, found: Found) -> None:
-        if isinstance(found, FoundRun):
-            found.path, found.row = path, row
-            self.runs.append(found)
-        elif isinstance(found, FoundScenario):
-            self.scenarios.append(found)
-        else:
-            self.grades.append((path, found))
-
-
-def read_plan(path: str) -> FoundRun:
-    text = sources.as_text(sources.read_bytes(path, MAX_PLAN_FILE))
-    return read_plan_file(text, path.rpartition("/")[2])
+    def _add(self, findings: Sequence[Found], path: str, row: int | None) -> bool:
+        """Keep what a record held, and return whether that was the whole file."""
+        for found in findings:
+            if isinstance(found, FoundScenario):
+                self.scenarios.append(found)
+            elif isinstance(found, FoundGrade):
+                self.grades.append((path, found))
+            else:
+                found.path, found.row = path, None if found.whole_file else row
+                self.runs.append(found)
+                if found.whole_file:
+                    return True
+        return False

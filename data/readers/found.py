@@ -1,12 +1,13 @@
 """What a reader finds in a file, before the joins. A reader raises `Unreadable` otherwise."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from pydantic_core import from_json
 
-from spin_dspy.data.runs import Run, Status, StepRecord
+from spin_dspy.data.runs import Run, State, Status, StepRecord
+from spin_dspy.data.tool_errors import hidden_error
 
 MAX_STEPS = 1_000
 MAX_TEXT = 100_000  # characters in a query or a task; outputs may be longer
@@ -21,9 +22,6 @@ STATUSES: dict[str, Status] = {
     "not accomplished": "not accomplished",
 }
 
-_STEP_FIELDS = set(StepRecord.model_fields)
-_new, _set = object.__new__, object.__setattr__
-
 
 class Unreadable(ValueError):
     """A file or one of its rows is skipped. The message is the reason."""
@@ -33,6 +31,13 @@ class EmptyRun(Unreadable):
     """A sound log of a run that ended before its first step."""
 
 
+class Origin(NamedTuple):
+    """Where a record lies."""
+
+    path: str
+    in_table: bool = False  # every row has every column, so a null may only mean "absent"
+
+
 @dataclass(slots=True)
 class FoundRun:
     run: Run
@@ -40,6 +45,10 @@ class FoundRun:
     id: str | None = None
     scenario_id: str | None = None  # joins grades only: ids collide between domains
     group: str | None = None  # the minimal form's `scenario`, which joins paraphrases
+    whole_file: bool = False  # the reader has read the file's other rows too
+    warnings: tuple[str, ...] = ()
+    arm: str | None = None  # equal logs of two arms of an experiment are two runs
+    folder: str | None = None  # the arm's folder, which names its source
     path: str = ""  # absolute, with forward slashes
     row: int | None = None  # its line or position, in a file that can hold many runs
     copies: tuple["FoundRun", ...] = ()
@@ -68,18 +77,19 @@ class FoundGrade:
 Found = FoundRun | FoundScenario | FoundGrade
 
 
-def checked_step(fields: Record) -> StepRecord:
-    """Make a step from a value for each of its fields, whose types the reader has checked.
+def has(record: Record, *keys: str) -> bool:
+    """Whether all the keys have values. Tables give every row every column, so null is absent."""
+    return all(record.get(key) is not None for key in keys)
 
-    Validating them again would take a third of the reading time, and `model_construct` is slower
-    still. Steps are frozen, so they can share one set of field names, which halves their memory.
-    """
-    step = _new(StepRecord)
-    _set(step, "__dict__", fields)
-    _set(step, "__pydantic_fields_set__", _STEP_FIELDS)
-    _set(step, "__pydantic_extra__", None)
-    _set(step, "__pydantic_private__", None)
-    return step
+
+def logged_step(
+    output: object = None, error: object = None, ran: bool = True, **fields: Any
+) -> StepRecord:
+    """Make a step's record. An error inside its output fails it, as a logged error does."""
+    text = output_text(output)
+    failure = output_text(error) if error else hidden_error(text)
+    state: State = "failed" if failure else "done" if ran else "planned"
+    return StepRecord(**fields, state=state, output=text, error=failure)
 
 
 def content_hash(value: object) -> int:

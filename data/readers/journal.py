@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from spin_dspy.data.readers.collect import Reader
+from spin_dspy.data.readers.found import FoundRun, Origin, Record, check_size, content_hash
 from spin_dspy.data.runs import Run, State, StepRecord
 from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
@@ -158,3 +160,13 @@ def read_journal(path: Path) -> Run:
         synthetic=history.header.synthetic,
         answer=history.end.answer if history.end else None,
     )
+
+
+def _read(header: Record, origin: Origin) -> list[FoundRun]:
+    run = read_journal(Path(origin.path))
+    check_size(run.query, len(run.steps))
+    content = content_hash((header, [dict(step) for step in run.steps]))
+    return [FoundRun(run, content, run.name, whole_file=True)]
+
+
+READER = Reader(lambda record: record.get("format") == FORMAT, _read)

@@ -6,12 +6,15 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
     FoundGrade,
     FoundScenario,
     Id,
+    Origin,
     Record,
     Text,
+    has,
     id_text,
     output_text,
 )
@@ -49,23 +52,31 @@ class _JudgeLog(Struct):
     parsed_dims: Any = True  # empty where the judge's reply could not be read
 
 
-def read_scenario(record: Record) -> FoundScenario:
+def _is_scenario(record: Record) -> bool:
+    return has(record, "text") and ("characteristic_form" in record or "id" in record)
+
+
+def _read_scenario(record: Record, _: Origin) -> list[FoundScenario]:
     scenario = msgspec.convert(record, _Scenario)
-    return FoundScenario(
-        scenario.text, scenario.characteristic_form or output_text(scenario.expected_answer)
-    )
+    expected = scenario.characteristic_form or output_text(scenario.expected_answer)
+    return [FoundScenario(scenario.text, expected)]
 
 
-def read_report(record: Record) -> FoundGrade:
+def _read_report(record: Record, _: Origin) -> list[FoundGrade]:
     report = msgspec.convert(record, _Report, strict=False)
     score = report.score
     crashed = not score.passed and (
         _JUDGE_FAILED.match(score.rationale or "") or (score.details or {}).get("error")
     )
     passed = None if crashed else score.passed
-    return FoundGrade(passed, id_text(report.run_id), id_text(report.scenario_id))
+    return [FoundGrade(passed, id_text(report.run_id), id_text(report.scenario_id))]
 
 
-def read_judge_log(record: Record) -> FoundGrade:
+def _read_judge_log(record: Record, _: Origin) -> list[FoundGrade]:
     log = msgspec.convert(record, _JudgeLog, strict=False)
-    return FoundGrade(log.passed if log.parsed_dims else None, file=log.trajectory_file)
+    return [FoundGrade(log.passed if log.parsed_dims else None, file=log.trajectory_file)]
+
+
+SCENARIOS = Reader(_is_scenario, _read_scenario)
+REPORTS = Reader(lambda record: isinstance(record.get("score"), dict), _read_report)
+JUDGE_LOGS = Reader(lambda record: has(record, "trajectory_file"), _read_judge_log)

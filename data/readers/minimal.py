@@ -5,25 +5,32 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
     STATUSES,
     FoundRun,
     Id,
+    Origin,
     Record,
     Text,
     Unreadable,
     arguments,
     check_size,
-    checked_step,
     content_hash,
+    has,
     id_text,
-    output_text,
+    logged_step,
 )
-from spin_dspy.data.runs import Label, Run, State, Status, StepRecord
-from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.data.readers.plan_files import planned_steps
+from spin_dspy.data.runs import Label, Run, Status, StepRecord
 
 FORMAT = "spin-run"
 VERSION = 1
+
+_EMPTY_LABEL = (
+    "an empty covered_at is read as a plan that never covers its query; "
+    "if the row is unlabelled, set `labelled` to false"
+)
 
 
 class _Step(Struct):
@@ -40,7 +47,8 @@ class _Step(Struct):
 
 class _Run(Struct):
     query: Text
-    steps: list[_Step]
+    steps: list[_Step] | None = None
+    draft: str | None = None  # the plan as text, in place of `steps`
     id: Id = None
     scenario: Id = None
     source: str | None = None
@@ -58,7 +66,12 @@ class _Run(Struct):
     labelled: bool | None = None  # a table cannot leave out `covered_at` in some rows only
 
 
-def read_minimal(record: Record) -> FoundRun:
+def _recognises(record: Record) -> bool:
+    is_ours = record.get("format") == FORMAT
+    return is_ours or has(record, "query", "steps") or has(record, "query", "draft")
+
+
+def _read(record: Record, origin: Origin) -> list[FoundRun]:
     version = record.get("version")
     if record.get("format") == FORMAT and version not in (None, VERSION, str(VERSION)):
         raise Unreadable(
@@ -66,8 +79,11 @@ def read_minimal(record: Record) -> FoundRun:
             "upgrade spin-dspy"
         )
     logged = msgspec.convert(record, _Run, strict=False)
-    check_size(logged.query, len(logged.steps))
-    steps = [_record(number, step) for number, step in enumerate(logged.steps, 1)]
+    if logged.steps is None and logged.draft is not None:
+        steps = planned_steps(logged.query, logged.draft)
+    else:
+        check_size(logged.query, len(logged.steps or ()))
+        steps = [_record(number, step) for number, step in enumerate(logged.steps or (), 1)]
     run = Run(
         logged.query,
         steps,
@@ -79,8 +95,16 @@ def read_minimal(record: Record) -> FoundRun:
         expected=logged.expected,
     )
     run_id = id_text(logged.id)
-    content = content_hash((run_id, logged.source, logged.query, logged.steps, logged.answer))
-    return FoundRun(run, content, run_id, group=id_text(logged.scenario))
+    content = content_hash(
+        (run_id, logged.source, logged.query, logged.steps or logged.draft, logged.answer)
+    )
+    found = FoundRun(run, content, run_id, group=id_text(logged.scenario))
+    if origin.in_table and logged.covered_at is None and logged.labelled is None:
+        found.warnings = (_EMPTY_LABEL,)
+    return [found]
+
+
+READER = Reader(_recognises, _read)
 
 
 def as_minimal(run: Run) -> Record:
@@ -118,24 +142,18 @@ def as_minimal(run: Run) -> Record:
 def _record(number: int, step: _Step) -> StepRecord:
     if step.depends_on and min(step.depends_on) < 1:
         raise Unreadable(f"step {number} depends on step {min(step.depends_on)}; count from 1")
-    output = output_text(step.output)
-    error = step.error or hidden_error(output)
-    state: State = "failed" if error else "planned" if output is None else "done"
-    return checked_step(
-        {
-            "number": number,
-            "task": step.task,
-            "agent": step.agent or "",
-            "depends_on": step.depends_on or [],
-            "expected_output": step.expected_output or "",
-            "tool": step.tool,
-            "args": arguments(step.args),
-            "state": state,
-            "output": output,
-            "error": error,
-            "grade": _grade(number, step.grade) if step.grade else None,
-            "seconds": None,
-        }
+    return logged_step(
+        step.output,
+        step.error,
+        ran=step.output is not None,
+        number=number,
+        task=step.task,
+        agent=step.agent or "",
+        depends_on=step.depends_on or [],
+        expected_output=step.expected_output or "",
+        tool=step.tool,
+        args=arguments(step.args),
+        grade=_grade(number, step.grade) if step.grade else None,
     )
 
 

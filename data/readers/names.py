@@ -5,7 +5,6 @@ import unicodedata
 from collections import Counter, defaultdict
 from functools import cached_property
 
-from spin_dspy.data.readers.artifact_layout import place_of
 from spin_dspy.data.readers.found import FoundRun
 
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
@@ -19,10 +18,9 @@ def name_runs(runs: list[FoundRun]) -> None:
     for found in runs:
         path = found.path
         if path not in folders:
-            place = place_of(path)
-            folders[path] = folder = place.folder if place else path.rpartition("/")[0] or path
+            folders[path] = folder = found.folder or path.rpartition("/")[0] or path
             file_depths[path] = 1 + path.count("/", len(folder))
-            folder_depths[folder] = 2 if place else 1
+            folder_depths[folder] = 2 if found.folder else 1
     files = _unique_endings(file_depths)
     sources = _unique_endings(folder_depths)
     ids = Counter([_id_key(found.id) for found in runs if found.id and found.row])

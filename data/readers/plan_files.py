@@ -3,15 +3,18 @@
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
     MAX_TEXT,
     FoundRun,
     Id,
+    Origin,
     Record,
     Text,
     Unreadable,
     check_size,
     content_hash,
+    has,
     id_text,
 )
 from spin_dspy.data.runs import Run, StepRecord
@@ -24,27 +27,32 @@ class _Reply(Struct):
     planner: Id = None
 
 
-def read_plan_file(text: str, file_name: str) -> FoundRun:
-    text = text.replace("\N{NO-BREAK SPACE}", " ")
+def read_plan_file(record: Record, origin: Origin) -> list[FoundRun]:
+    text = str(record["content"]).replace("\N{NO-BREAK SPACE}", " ")
     question = read_question(text)
     if question is None:
         raise Unreadable("not a saved plan: it does not begin with 'Question:'")
     if len(question) > MAX_TEXT:
         raise Unreadable(f"the question is longer than the limit of {MAX_TEXT:,} characters")
     # Planners often agree word for word, so equal text is a copy only under an equal name.
-    return FoundRun(_planned(question, text), content_hash((file_name, text.split())))
+    content = content_hash((origin.path.rpartition("/")[2], text.split()))
+    return [FoundRun(Run(question, planned_steps(question, text)), content)]
 
 
-def read_reply(record: Record) -> FoundRun:
+def _read_reply(record: Record, _: Origin) -> list[FoundRun]:
     logged = msgspec.convert(record, _Reply)
-    run = _planned(logged.query, logged.reply or "")
-    run.source = id_text(logged.planner) or ""
-    return FoundRun(run, content_hash(logged))
+    steps = planned_steps(logged.query, logged.reply or "")
+    run = Run(logged.query, steps, source=id_text(logged.planner) or "")
+    return [FoundRun(run, content_hash(logged))]
 
 
-def _planned(question: str, text: str) -> Run:
+def planned_steps(question: str, text: str) -> list[StepRecord]:
     steps = read_steps(text)
     if not steps:
         raise Unreadable("the plan has no line such as '#Task1: ...'")
     check_size(question, len(steps))
-    return Run(question, [StepRecord(**dict(step)) for step in steps])
+    return [StepRecord(**dict(step)) for step in steps]
+
+
+PLAN_FILES = Reader(lambda record: has(record, "text_file", "content"), read_plan_file)
+REPLIES = Reader(lambda record: has(record, "query") and "reply" in record, _read_reply)

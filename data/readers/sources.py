@@ -1,7 +1,6 @@
-"""Finding log files, and decoding JSON and JSON Lines within limits."""
+"""Finding log files, and decoding each kind into records, within limits."""
 
 import codecs
-import io
 import os
 import re
 import stat
@@ -9,11 +8,13 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from spin_dspy.data.readers.found import Unreadable
+from spin_dspy.data.readers import tables
+from spin_dspy.data.readers.found import Record, Unreadable
 from spin_dspy.files import MEGABYTE
 
 MAX_DOCUMENT = 500 * MEGABYTE
 MAX_LINE = 100 * MEGABYTE  # JSON Lines are streamed, so such a file has no limit of its own
+MAX_TEXT_FILE = 10 * MEGABYTE
 
 _DOCUMENT_START = re.compile(rb"\s*(\[\s*\{|\{\r?\n)")
 
@@ -49,23 +50,53 @@ def walk(folder: str, visited: set[str]) -> Iterator[str]:
             yield f"{folder}/{name}"
 
 
-def json_rows(path: str) -> Rows:
+def is_table(path: str) -> bool:
+    return path.lower().endswith((".parquet", "/"))
+
+
+def is_log(path: str) -> bool:
+    return is_table(path) or path.lower().endswith((".json", ".jsonl", ".ndjson", ".txt"))
+
+
+def rows(path: str) -> Rows:
+    kind = path.rpartition(".")[2].lower()
+    if not is_log(path):
+        raise Unreadable("not a .json, .jsonl, .parquet or .txt file")
+    if path.endswith("/"):
+        yield from enumerate(tables.saved_dataset_rows(path), 1)
+    elif kind == "parquet":
+        _check_regular(path)
+        yield from enumerate(tables.parquet_rows(path), 1)
+    elif kind == "txt":
+        yield None, text_record(path)
+    elif kind == "json" or _is_one_document(path):
+        yield from _json_rows(path)
+    else:
+        yield from _line_rows(path)
+
+
+def text_record(path: str) -> Record:
+    return {"text_file": path, "content": _as_text(_read_bytes(path, MAX_TEXT_FILE))}
+
+
+def _json_rows(path: str) -> Rows:
     """A JSON file holds one record, a list of them, or an evaluation's `results`."""
-    data = read_bytes(path, MAX_DOCUMENT)
+    data = _read_bytes(path, MAX_DOCUMENT)
     try:
         document = decode(data)
     except Unreadable as error:
         if "trailing characters" not in str(error) or not _starts_with_a_record(data):
             raise
-        return line_rows(path)  # `Dataset.to_json` writes JSON Lines under any name
+        return _line_rows(path)  # `Dataset.to_json` writes JSON Lines under any name
     if isinstance(document, dict) and isinstance(document.get("results"), list):
         is_a_run = not {"question", "query", "trajectory"}.isdisjoint(document)
         document = document if is_a_run else document["results"]
     return enumerate(document, 1) if isinstance(document, list) else iter([(None, document)])
 
 
-def line_rows(path: str) -> Rows:
-    _check_regular(path)
+def _line_rows(path: str) -> Rows:
+    if not _check_regular(path):
+        raise Unreadable("the file is empty")
     with open(path, "rb", buffering=MEGABYTE) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), b""), 1):
             if len(line) > MAX_LINE:
@@ -79,18 +110,18 @@ def line_rows(path: str) -> Rows:
                 yield number, error
 
 
-def is_one_document(path: str) -> bool:
+def _is_one_document(path: str) -> bool:
     """Whether a file named as JSON Lines starts as a list, or an indented object, does."""
+    _check_regular(path)
     with open(path, "rb") as file:
         return bool(_DOCUMENT_START.match(file.read(100).removeprefix(codecs.BOM_UTF8)))
 
 
-def read_bytes(path: str, limit: int) -> bytes:
-    size = _check_regular(path)
-    if size > limit:
+def _read_bytes(path: str, limit: int) -> bytes:
+    if _check_regular(path) > limit:
         raise Unreadable(_too_large(limit))
-    with io.FileIO(path) as file:
-        return file.readall().removeprefix(codecs.BOM_UTF8)
+    with open(path, "rb") as file:
+        return file.read().removeprefix(codecs.BOM_UTF8)
 
 
 def decode(data: bytes) -> object:
@@ -102,11 +133,11 @@ def decode(data: bytes) -> object:
             raise Unreadable("the file is empty") from error
         if "recursion limit" in str(error):
             raise Unreadable("nested more deeply than the limit of 200 levels") from error
-        as_text(data)
+        _as_text(data)
         raise Unreadable(f"not valid JSON: {error}") from error
 
 
-def as_text(data: bytes) -> str:
+def _as_text(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError as error:

@@ -64,18 +64,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.data.sheet import Sheet
     from spin_dspy.optimizers.calibration import calibration_scenarios, scenarios_needed
-    from spin_dspy.optimizers.label_order import most_useful_first
+    from spin_dspy.optimizers.labelling import most_useful_first, open_outcomes
 
     needed = scenarios_needed(arguments.risk)
     lm = model_from(arguments)
     _check_paths(arguments, has_model=lm is not None)
     sheet_path = arguments.sheet if lm else arguments.out
     sheet = Sheet(sheet_path) if sheet_path else None
-    output = None
-    if lm:
-        from spin_dspy.optimizers.labelling import open_outcomes
-
-        output = open_outcomes(arguments.out)
+    output = open_outcomes(arguments.out) if lm else None
     # A later file overrides an earlier one: the judge's rows, the given labels, a person's.
     own = [output.path] if output and output.path.exists() else []
     filled = [sheet.path] if sheet and sheet.path.exists() else []
@@ -122,8 +118,7 @@ def _judge(
     """Do the judge's part, add its figures to `result`, and return the doubtful runs."""
     from spin_dspy.lm.capabilities import capabilities
     from spin_dspy.lm.usage import metered
-    from spin_dspy.optimizers.agreement import agreement
-    from spin_dspy.optimizers.labelling import Labelling
+    from spin_dspy.optimizers.labelling import Labelling, agreement
 
     if not capabilities(lm).reliable:
         note(EMBEDDED_IS_UNFIT)

@@ -5,11 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spin_dspy.data.logs import read_logs
-from spin_dspy.data.readers.formats import read_record
-from spin_dspy.data.readers.found import Unreadable
 from spin_dspy.data.readers.minimal import as_minimal
 from spin_dspy.data.runs import Label, StepRecord
 from spin_dspy.data.tool_errors import hidden_error
+from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import execute
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.mend import mend
@@ -80,28 +79,25 @@ def test_an_agents_tool_calls_become_steps_in_both_forms():
     assert only_run({"question": QUERY, "history": history}).steps == [step]
 
 
-@pytest.mark.parametrize("record", [minimal(), saved_run()])
-def test_steps_made_without_validation_are_whole(record):
-    step = only_run(record).steps[0]
-    assert set(vars(step)) == set(StepRecord.model_fields)
-    assert StepRecord.model_validate_json(step.model_dump_json()) == step
-    assert step.model_copy(update={"task": "other"}).task == "other" != step.task
-
-
 def test_the_minimal_form_round_trips():
     step = {"task": "a", "args": {"n": 2**70}, "output": {"v": 1}, "grade": "Accomplished"}
     rows = [
         {"id": 7.0, "query": QUERY, "steps": [step], "covered_at": None, "already_cut": True},
         minimal(id="b", would_keep=1),
         minimal(id="c", covered_at="2", answered_at=1),
+        minimal(id="d", needed=[1, 3], unscored=[2]),
+        minimal(id="e", goals=[2], complete=False),
     ]
     runs = read_logs(write("logs/runs.jsonl", rows), strict=True).runs
-    assert [run.name for run in runs] == ["7", "b", "c"]
+    assert [run.name for run in runs] == ["7", "b", "c", "d", "e"]
     assert [run.label for run in runs] == [
         Label(None, answer_judged=False),
         None,
         Label(2, 1),
+        Label(3, needed={1, 3}, unscored={2}),
+        Label(needed={2}, goals={2}, complete=False),
     ]
+    assert [run.needed for run in runs] == [None, None, {1, 2}, {1, 3}, None]
     assert read_logs(write("again/runs.jsonl", list(map(as_minimal, runs)))).runs == runs
 
 
@@ -141,7 +137,10 @@ def test_tables_give_the_same_runs_as_json_lines():
     ):
         logs = read_logs(source, strict=True)
         assert (logs.runs, logs.warnings) == (expected, [])
-    assert "covered_at (1)" in read_logs(dataset.remove_columns("labelled")).warnings[0]
+    assert (
+        "dataset#2: an empty covered_at"
+        in read_logs(dataset.remove_columns("labelled")).warnings[0]
+    )
     assert len(read_logs(Dataset.from_list([saved_run(), saved_run("Other?")])).runs) == 2
 
 
@@ -180,10 +179,10 @@ def test_a_damaged_record_is_read_or_refused_and_never_crashes(record, data):
     record = json.loads(json.dumps(record))
     target = data.draw(st.sampled_from([record, (record.get("steps") or record["trajectory"])[0]]))
     target[data.draw(st.sampled_from([*target, *KEYS.split()]))] = data.draw(VALUES)
+    path = write("logs/damaged.json", record)
     try:
-        found = read_record(record)
-    except Unreadable as error:
-        assert str(error)
+        runs = read_logs(path).runs
+    except InputError as error:
+        assert "no runs were found" in str(error)
     else:
-        for step in found.run.steps if hasattr(found, "run") else []:
-            assert StepRecord(**vars(step)).task == step.task
+        assert all(StepRecord(**vars(step)).task == step.task for step in runs[0].steps)

@@ -76,6 +76,22 @@ def test_a_label_that_does_not_fit_is_reported_and_not_used(label, problem):
     assert not any(run.label for run in logs.runs)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("o.jsonl", [{"run": "c.json", "needed": [1, 3]}]),
+        ("o.jsonl", [{"run": "c.json", "goals": [3]}]),
+        ("o.csv", 'run,needed\nc.json,"[1, 3]"'),
+        ("o.csv", "Run;Needed;covered_at\nc.json;1 3;?"),
+        ("o.csv", "run,goals\nc.json,3.0"),
+    ],
+)
+def test_a_label_names_the_needed_steps_or_the_goals(name, content):
+    steps = [{"task": "a"}, {"task": "b"}, {"task": "c", "depends_on": [1]}]
+    (run,) = read_logs(write("c.json", minimal(steps=steps)), write(name, content)).runs
+    assert (run.needed, run.covered_at, run.outcome) == ({1, 3}, 3, run.label)
+
+
 def test_accents_match_however_they_are_composed():
     write("runs/cafe\u0301.json", minimal("C?"))
     assert not read_logs("runs", write("o.csv", "run,covered_at\ncaf\u00e9.json,1")).warnings

@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import shutil
@@ -39,7 +38,6 @@ def test_a_bad_file_is_skipped_with_its_cause_and_strict_refuses_it(name, conten
     assert f"skipped logs/{name}: {why}" in logs.summary()
     with pytest.raises(InputError, match=name):
         read_logs("logs", strict=True)
-    assert gc.isenabled()
 
 
 def test_one_bad_line_costs_only_itself():

@@ -3,9 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from rebuild_data import labels_text
 
-from spin_dspy.data.bundled_labels import BUNDLED, bundle
 from spin_dspy.data.logs import read_logs
+from spin_dspy.data.readers.artifact import BUNDLED
 from support.logs import write
 
 
@@ -28,7 +29,7 @@ def test_the_bundled_labels_are_exactly_the_artifacts(shared, artifact):
         row["run"]: (row["steps"], row["covered_at"], row.get("answered_at"))
         for row in labels(shared, "assetopsbench.jsonl")
     }
-    assert bundle(shared / "labels/assetopsbench.jsonl", artifact) == BUNDLED.read_text()
+    assert labels_text(shared / "labels/assetopsbench.jsonl", artifact) == BUNDLED.read_text()
 
 
 def test_scenarios_match_the_artifacts_ids_one_to_one(shared, artifact):
@@ -67,3 +68,17 @@ def test_all_of_smartgrid_reads(shared):
     hidden = [s for s in steps if (s.output or "").startswith(("Error executing", '{\n  "error"'))]
     assert len(hidden) > 30
     assert hidden == [step for step in steps if step.state == "failed"]
+
+
+def test_goals_label_the_artifact_and_leave_its_answers(shared, artifact):
+    runs = read_logs(shared / "assetopsbench", shared / "labels/goals.jsonl").runs
+    assert sum(bool(run.label and run.label.goals) for run in runs) == 306
+    assert any(run.needed and len(run.needed) < run.covered_at for run in runs)
+    assert [run.answered_at for run in runs] == [run.answered_at for run in artifact]
+
+
+def test_plans_with_needed_steps_read_as_they_are(shared):
+    paths = [shared / "plans/public/taskbench.jsonl", shared / "plans/hard/own-words.jsonl"]
+    rows = [json.loads(line) for path in paths for line in path.read_text().splitlines()]
+    needed = [set(row["needed"]) if row.get("complete", True) else None for row in rows]
+    assert [run.needed for run in read_logs(paths, strict=True).runs] == needed

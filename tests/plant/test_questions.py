@@ -2,11 +2,11 @@ from functools import cache
 from itertools import product
 
 import pytest
+from sample_source.scenarios import written_plans
 
 from spin_dspy.data.plant.assets import PlantError
 from spin_dspy.data.plant.checking import Figure, Question
 from spin_dspy.data.plant.questions import QUESTIONS
-from spin_dspy.data.plant.scenarios import written_plans
 from spin_dspy.data.plant.toolbox import plant_tools
 
 # For each question, the calls that answer it: the tool, then its arguments in order.

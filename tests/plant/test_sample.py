@@ -2,6 +2,7 @@ import re
 from itertools import combinations
 
 import pytest
+from rebuild_data import sample_text
 
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.plant.questions import QUESTIONS
@@ -9,7 +10,6 @@ from spin_dspy.data.sample import SAMPLE
 from spin_dspy.plan.steps import Plan
 from spin_dspy.plan.text import render
 from spin_dspy.plan.validate import validate
-from spin_dspy.rebuild_sample import sample_text
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +24,7 @@ def overlap(first, second):
 
 def test_the_committed_sample_is_what_a_rebuild_gives():
     same = SAMPLE.read_text(encoding="utf-8") == sample_text()
-    assert same, "run: python -m spin_dspy.rebuild_sample"
+    assert same, "run: python benchmarks/rebuild_data.py"
 
 
 def test_every_run_is_labelled_executed_and_called_synthetic(runs):

@@ -1,4 +1,4 @@
-"""The types of the tools' arguments. Each closed set is an enum in the tool's JSON Schema."""
+"""The words that the tools take, each closed set an enum, and pieces of what they return."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -39,3 +39,16 @@ Statistic = Annotated[str, one_of(["average", "highest", "lowest"])]
 Extreme = Annotated[str, one_of(["highest", "lowest"])]
 OrderStatus = Annotated[str, one_of(["open", "closed", "any"])]
 Priority = Annotated[str, one_of(["low", "normal", "high"])]
+
+
+def listed(items: Iterable[str]) -> str:
+    *rest, last = items
+    return f"{', '.join(rest)} and {last}" if rest else last
+
+
+def measured(value: float, sensor: str) -> str:
+    return f"{value:.2f} {UNITS[sensor]}"
+
+
+def counted(count: int, one: str, many: str = "") -> str:
+    return f"{count or 'no'} {one if count == 1 else many or one + 's'}"

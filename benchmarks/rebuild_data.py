@@ -1,16 +1,25 @@
-"""Rebuild the synthetic sample by executing its plans on the example plant."""
+"""Rebuild the data that the package ships.
 
+python benchmarks/rebuild_data.py                       # the sample: runs its plans on the plant
+python benchmarks/rebuild_data.py --labels ../shared    # the labels of the paper's artifact
+"""
+
+import argparse
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
+from sample_source.scenarios import WrittenPlan, written_plans
+
+from spin_dspy.data.logs import read_logs
+from spin_dspy.data.outcomes import VERSION, plan_hash, read_rows
 from spin_dspy.data.plant.agents import PLANT_AGENTS
 from spin_dspy.data.plant.assets import PlantError
-from spin_dspy.data.plant.scenarios import WrittenPlan, written_plans
 from spin_dspy.data.plant.toolbox import plant_tools
+from spin_dspy.data.readers.artifact import BUNDLED, outputs_hash
 from spin_dspy.data.readers.minimal import as_minimal
 from spin_dspy.data.runs import Label, Run, StepRecord
 from spin_dspy.data.sample import SAMPLE
@@ -74,7 +83,25 @@ def _execute(plan: WrittenPlan) -> list[StepRecord]:
     return records
 
 
+def labels_text(labels: Path, runs: list[Run]) -> str:
+    """Return what the bundled file should hold: labels with hashes, and no logged text."""
+    by_name = {run.name: run for run in runs}
+    lines = []
+    for _, label in read_rows(labels):
+        run = by_name[label["run"]]
+        copied = {
+            key: label.get(key) for key in ("run", "steps", "covered_at", "answered_at", "sure")
+        }
+        hashes = {"plan_hash": plan_hash(run), "outputs_hash": outputs_hash(run)}
+        lines.append(json.dumps({"version": VERSION} | copied | hashes) + "\n")
+    return "".join(lines)
+
+
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        sys.exit(f"usage: python -m spin_dspy.rebuild_sample\n{__doc__}")
-    write_text(SAMPLE, sample_text())
+    parser = argparse.ArgumentParser(description="Rebuild the sample, or the bundled labels.")
+    parser.add_argument("--labels", type=Path, help="the folder with assetopsbench/ and labels/")
+    if shared := parser.parse_args().labels:
+        runs = read_logs(shared / "assetopsbench").runs
+        write_text(BUNDLED, labels_text(shared / "labels" / "assetopsbench.jsonl", runs))
+    else:
+        write_text(SAMPLE, sample_text())

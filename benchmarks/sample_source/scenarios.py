@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from spin_dspy.data.plant.actions import ACTIONS, AGAIN, phrase
+from sample_source.actions import ACTIONS, AGAIN, phrase
 from spin_dspy.data.plant.toolbox import plant_tools
 from spin_dspy.plan.steps import Step
 

@@ -39,8 +39,6 @@ def parquet_rows(path: str) -> Iterator[Record]:
     from pyarrow import ArrowException
     from pyarrow.parquet import ParquetFile
 
-    if not os.path.isfile(path):
-        raise Unreadable("not a regular file")
     try:
         with ParquetFile(path) as file:
             _check_rows(file.metadata.num_rows)

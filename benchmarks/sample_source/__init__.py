@@ -1,0 +1,1 @@
+"""The queries and plans from which rebuild_data.py makes the synthetic sample."""
