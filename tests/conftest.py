@@ -1,4 +1,6 @@
 import os
+import shutil
+import uuid
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,21 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+SLOW_FIXTURES = {"shared", "server_url"}  # real logs, and Postgres
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Commands write to the working folder, so each test gets its own."""
+    monkeypatch.chdir(tmp_path)
+
 
 @pytest.fixture(scope="session")
 def shared():
@@ -22,7 +39,36 @@ def shared():
     return folder
 
 
-@pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
-    """Commands write to the working folder, so each test gets its own."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="session")
+def empty_mlflow_database(tmp_path_factory):
+    import mlflow
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    mlflow.MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def mlflow_store(empty_mlflow_database, tmp_path):
+    """An empty mlflow.db in the working folder. Copying one is far quicker than creating it."""
+    return shutil.copy(empty_mlflow_database, tmp_path / "mlflow.db")
+
+
+@pytest.fixture(scope="session")
+def server_url():
+    url = os.environ.get("SPIN_TEST_POSTGRES_URL")
+    if not url:
+        pytest.skip("SPIN_TEST_POSTGRES_URL is not set; `.ci/postgres start DIR` prints one")
+    return url
+
+
+@pytest.fixture
+def database_url(server_url):
+    """A new, empty Postgres database, dropped afterwards."""
+    import psycopg
+
+    name = f"spin_test_{uuid.uuid4().hex}"
+    with psycopg.connect(server_url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+        yield f"{server_url.rpartition('/')[0]}/{name}"
+        connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
