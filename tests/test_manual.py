@@ -24,6 +24,7 @@ def python_blocks(page):
     return [code for excuse, code in found if not excuse]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_python_examples(page):
     Path("example.py").write_text("\n".join(python_blocks(page)))

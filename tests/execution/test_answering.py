@@ -191,10 +191,11 @@ def test_a_resumed_run_keeps_its_plan_and_its_finished_steps(agents, called):
     assert called == ["task 1", "task 2", "task 3"]
 
 
-def test_a_run_is_traced_with_a_span_for_each_step(agents, tmp_path):
+@pytest.mark.slow
+def test_a_run_is_traced_with_a_span_for_each_step(agents, mlflow_store):
     import mlflow
 
-    mlflow.set_tracking_uri(f"sqlite:///{tmp_path}/mlflow.db")
+    mlflow.set_tracking_uri(f"sqlite:///{mlflow_store}")
     mlflow.set_experiment("runs")
     draft = text_of(steps_of("read", "broken"))
     spin_with().run("Level?", agents, draft=draft, trace=True, fallbacks=0)

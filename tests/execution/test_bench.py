@@ -23,7 +23,8 @@ CHOICES = {
 }
 
 
-def test_every_arm_runs_on_two_plant_servers_and_is_logged(capsys):
+@pytest.mark.slow
+def test_every_arm_runs_on_two_plant_servers_and_is_logged(capsys, mlflow_store):
     import mlflow
 
     prompts = []

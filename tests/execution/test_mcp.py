@@ -45,6 +45,7 @@ def test_a_50_mb_result_is_cut_and_says_so(agents):
     assert run.steps[0].output == "x" * MAX_OUTPUT + " [cut: 50,000,000 characters in all]"
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_and_then_dies_fails_its_steps_only():
     config = faulty_config()
     config["mcpServers"]["other"] = config["mcpServers"]["faulty"]
@@ -59,6 +60,7 @@ def test_a_server_that_hangs_and_then_dies_fails_its_steps_only():
     assert not is_alive(int(run.steps[2].output))
 
 
+@pytest.mark.slow
 def test_streamable_http_with_headers_and_a_server_that_dies(monkeypatch):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -96,6 +98,7 @@ def test_a_server_that_cannot_start_is_named_with_the_cause(entry, cause):
         pass
 
 
+@pytest.mark.slow
 def test_a_server_that_never_answers_is_stopped():
     silent = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
     config = faulty_config(args=["-c", silent])

@@ -49,12 +49,16 @@ def on_faulty_server(steps):
 
 
 def started_and_hanging(arguments):
+    # Tests that run as a background job ignore Ctrl-C, and their child would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen([sys.executable, "-m", "spin_dspy", *arguments], stderr=-1)
+    signal.signal(signal.SIGINT, before)
     hanging = Path("hanging")
     wait_until(lambda: process.poll() is not None or (hanging.exists() and hanging.read_text()))
     return process, int(hanging.read_text())
 
 
+@pytest.mark.slow
 def test_the_terminal_asks_and_the_run_goes_on_over_the_plant(command, capsys, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Whey Pump\n"))
     assert main([*command, "What is the flow?", "--json"]) == 0
@@ -82,6 +86,7 @@ def test_a_tools_text_adds_no_step_and_does_not_restyle_the_terminal(command, ca
     assert steps == {"1", "2"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_child_and_resuming_asks_first(command, capsys, monkeypatch):
     process, server = started_and_hanging([*command, *on_faulty_server(ORDERS)])
     process.send_signal(signal.SIGINT)

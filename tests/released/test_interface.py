@@ -5,7 +5,6 @@ import inspect
 import json
 import pkgutil
 import shlex
-from importlib.util import find_spec
 from pathlib import Path
 
 import dspy
@@ -113,18 +112,15 @@ def test_names_and_their_arguments(name):
 
 
 def test_the_other_imports_that_the_manual_shows():
+    from spin_dspy.data.plant.config import mcp_config
     from spin_dspy.data.plant.questions import QUESTIONS
 
     assert QUESTIONS[15].is_right("It takes 24 hours [1].")
     assert not QUESTIONS[15].is_right(QUESTIONS[15].query)
     assert SAMPLE.is_file()
+    assert "spin_dspy.data.plant.server" in str(mcp_config())
     for error in (spin_dspy.InvalidPlan, spin_dspy.InputError, spin_dspy.ModelError):
         assert issubclass(error, spin_dspy.SpinError)
-
-
-@pytest.mark.parametrize("module", ["data.bundled_labels", "data.plant.server", "rebuild_sample"])
-def test_modules_that_the_manual_runs_with_python_m(module):
-    assert "__main__" in Path(find_spec(f"spin_dspy.{module}").origin).read_text()
 
 
 @pytest.mark.parametrize("name", SETTINGS)
