@@ -14,8 +14,8 @@ from spin_dspy.cli.options import add_model_arguments, model_from
 from spin_dspy.cli.output import note, print_table
 from spin_dspy.data.plant.config import mcp_config
 from spin_dspy.data.plant.questions import QUESTIONS, Question
+from spin_dspy.execution.answering import draft_from_tools, question_about
 from spin_dspy.execution.mcp import mcp_agents
-from spin_dspy.execution.planning import draft_from_tools, question_about
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.text import render
 

@@ -85,15 +85,17 @@ class History:
                 self.end = event
 
     @property
+    def answered(self) -> bool:
+        return self.stop is not None and self.stop.answered
+
+    @property
     def steps(self) -> list[Step]:
         added = [step for fallback in self.fallbacks for step in fallback.steps]
         return [*self.header.plan.steps, *added]
 
     def fields_of(self, step: Step) -> dict[str, Any]:
         """The fields of a step's record, as of its latest event."""
-        latest = dict(self.latest.get(step.number, {}))
-        latest.pop("event", None)
-        return {**dict(step), **latest}
+        return {**dict(step), **dict(self.latest.get(step.number, {}))}
 
     @property
     def already_cut(self) -> bool:
@@ -112,18 +114,15 @@ def read_history(path: Path) -> History:
         if not line.strip():
             continue
         try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            if number == len(lines):
-                break
-            raise InputError(f"{path}, line {number}: not JSON") from error
-        try:
             if history is None:
-                history = History(_header(path, fields))
+                history = History(_header(path, json.loads(line)))
             else:
-                history.add(_EVENT.validate_python(fields))
+                history.add(_EVENT.validate_python(json.loads(line)))
         except ValidationError as error:
             raise InputError(f"{path}, line {number}: {first_fault(error, 'entry')}") from error
+        except (json.JSONDecodeError, RecursionError) as error:
+            if number < len(lines):
+                raise InputError(f"{path}, line {number}: not JSON") from error
     if history is None:
         raise InputError(f"{path}: the journal holds no plan")
     return history

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from spin_dspy.cli.options import add_model_arguments, at_least, model_from
 from spin_dspy.cli.output import note, print_json, print_table, say
+from spin_dspy.data.readers.journal import read_history
 from spin_dspy.errors import InputError
 from spin_dspy.execution.journal import JOURNALS, find_journal
 from spin_dspy.execution.records import LiveRecord, cut_to
@@ -43,20 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--concurrency",
-        type=at_least(int, 1),
-        default=Limits.concurrency,
-        metavar="N",
-        help="steps at a time (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--step-timeout",
-        type=at_least(float, 0.1),
-        default=Limits.timeout,
-        metavar="SECONDS",
-        help="time limit of a step (default: %(default)g)",
-    )
+    add = parser.add_argument
+    at_once = "steps at a time (default: %(default)s)"
+    limit = "time limit of a step (default: %(default)g)"
+    add("--concurrency", type=at_least(int, 1), metavar="N", help=at_once)
+    add("--step-timeout", type=at_least(float, 0.1), metavar="SECONDS", help=limit)
+    parser.set_defaults(concurrency=Limits.concurrency, step_timeout=Limits.timeout)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -120,13 +113,9 @@ def _check(arguments: argparse.Namespace) -> None:
         return
     if arguments.dry_run or arguments.draft or arguments.no_stop:
         raise InputError("a resumed run keeps its plan: leave out --dry-run, --draft and --no-stop")
-    from spin_dspy.data.readers.journal import read_history
-
     header = read_history(find_journal(arguments.journals, arguments.resume)).header
     if not header.synthetic and not arguments.mcp:
-        raise InputError(
-            f"run {arguments.resume} was not on the example plant: pass its --mcp file"
-        )
+        raise InputError("that run was not on the example plant: pass its --mcp file")
 
 
 def _reply(question: str) -> str | None:
@@ -163,8 +152,7 @@ def _show_step(record: LiveRecord) -> None:
 def _show_plan(
     spin: "Spin", agents: list[Agent], draft: str | None, arguments: argparse.Namespace
 ) -> int:
-    from spin_dspy.execution.answering import Answer
-    from spin_dspy.execution.planning import plan_run
+    from spin_dspy.execution.answering import Answer, plan_run
 
     by_name = {agent.name: agent for agent in agents}
     header = plan_run(spin, arguments.query, by_name, draft, stop=not arguments.no_stop)
@@ -176,9 +164,8 @@ def _show_plan(
         rows = [
             (r.number, r.state, r.agent, r.task, " ".join(map(str, r.depends_on))) for r in records
         ]
-        print_table(
-            "The plan; no tool was called", ["step", "state", "agent", "task", "needs"], rows
-        )
+        columns = ["step", "state", "agent", "task", "needs"]
+        print_table("The plan; no tool was called", columns, rows)
     return 0
 
 

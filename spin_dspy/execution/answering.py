@@ -1,23 +1,29 @@
 """`Spin.run`: from a query to an answer that cites its steps."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spin_dspy.data.readers.journal import EndEvent
+from spin_dspy.data.readers.journal import EndEvent, Header
 from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import callable_agents, check_runnable
 from spin_dspy.execution.fallback import unmet_failures
 from spin_dspy.execution.journal import JOURNALS, Confirm, Journal, new_journal, resumed_journal
-from spin_dspy.execution.planning import plan_run, question_about
 from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import LiveRecord, LiveRun
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
 from spin_dspy.execution.steering import Steering
+from spin_dspy.execution.tools import ToolCaller
+from spin_dspy.execution.tracing import traced
+from spin_dspy.lm.capabilities import capabilities
+from spin_dspy.lm.tool import Tool
 from spin_dspy.modules.answerer import Answerer
+from spin_dspy.modules.clarifier import Clarifier
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.text import render
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +69,7 @@ def answer_query(
     with spin.model(), ExitStack() as stack:
         if resume:
             journal = stack.enter_context(resumed_journal(journals, resume))
-            if not (asked := journal.history.header.query).startswith(query):
+            if not (asked := journal.header.query).startswith(query):
                 raise InputError(f"run {journal.id} had another query: {asked}")
             query = asked
         else:
@@ -76,42 +82,82 @@ def answer_query(
             header = plan_run(spin, query, by_name, draft, stop)
             header.synthetic = synthetic
             journal = stack.enter_context(new_journal(journals, header))
-        check_runnable(journal.history.steps, by_name)
+        check_runnable(journal.steps, by_name)
         if journal.path:
             logger.info("run %s, journalled in %s", journal.id, journal.path)
         listeners = [journal.add_step, on_step]
         if trace:
-            from spin_dspy.execution.tracing import traced
-
-            tracer = stack.enter_context(traced(query))
-            listeners.append(tracer.add_step)
+            span, trace_step = stack.enter_context(traced(query))
+            listeners.append(trace_step)
         records = journal.restore(by_name, confirm)
         with Scheduler(query, records, by_name, limits, listeners) as scheduler:
-            if journal.history.end is None:
+            if journal.end is None:
                 Steering(spin, scheduler, journal).run(fallbacks)
-        run = _answered(journal, list(scheduler.records.values()))
+        records = list(scheduler.records.values())
+        end = journal.end or _write_answer(journal, records)
+        run = Answer(
+            query,
+            records,
+            already_cut=journal.already_cut,
+            synthetic=journal.header.synthetic,
+            answer=end.answer,
+            id=journal.id,
+            journal=journal.path,
+            cites=end.cites,
+        )
         if trace:
-            tracer.end(run, run.cites)
+            span.set_outputs({"id": run.id, "answer": run.answer, "cites": run.cites})
         return run
 
 
-def _answered(journal: Journal, records: list[LiveRecord]) -> Answer:
-    history = journal.history
-    if (end := history.end) is None:
-        unmet = [] if history.stop and history.stop.answered else unmet_failures(records)
-        written = Answerer()(
-            history.header.query,
-            [record.as_logged() for record in records],
-            [record.as_logged() for record in unmet],
-        )
-        journal.add(end := EndEvent(answer=written.answer, cites=written.cites))
-    return Answer(
-        history.header.query,
-        list(records),
-        already_cut=history.already_cut,
-        synthetic=history.header.synthetic,
-        answer=end.answer,
-        id=journal.id,
-        journal=journal.path,
-        cites=end.cites,
+def question_about(query: str, agents: Mapping[str, Agent]) -> str | None:
+    tools = [tool for listed in _tools_by_agent(agents).values() for tool in listed]
+    return Clarifier()(query, list(agents.values()), tools).question
+
+
+def plan_run(
+    spin: Program, query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
+) -> Header:
+    """The plan and its cut. Without `stop`, or in shadow mode, every step is kept."""
+    if draft is None:
+        draft = draft_from_tools(spin, query, agents)
+    planner = spin if stop else spin.with_settings(criticise=False, shadow=0)
+    result = planner(query=query, draft=draft, agents=list(agents.values()))
+    check_runnable(result.plan.steps, agents)
+    return Header(
+        query=query,
+        plan=result.plan,
+        kept=[step.number for step in result.steps],
+        stop_early=stop and not result.shadowed,
     )
+
+
+def draft_from_tools(spin: Program, query: str, agents: Mapping[str, Agent]) -> str | None:
+    """A draft that leans on the tools' schemas. `None` for a model that needs no such help."""
+    tools = _tools_by_agent(agents)
+    with spin.model():
+        rule = capabilities().plan_by_rule
+    if not tools or not rule:
+        return None
+    return render(rule(query, tools, lambda: spin.write_plan(query, list(agents.values()))))
+
+
+def _write_answer(journal: Journal, records: list[LiveRecord]) -> EndEvent:
+    unmet = [] if journal.answered else unmet_failures(records)
+    written = Answerer()(
+        journal.header.query,
+        [record.as_logged() for record in records],
+        [record.as_logged() for record in unmet],
+    )
+    journal.add(end := EndEvent(answer=written.answer, cites=written.cites))
+    return end
+
+
+def _tools_by_agent(agents: Mapping[str, Agent]) -> dict[str, list[Tool]]:
+    """Empty unless all have tools: another agent may do what no schema shows."""
+    tools = {
+        name: list(agent.call.tools.values())
+        for name, agent in agents.items()
+        if isinstance(agent.call, ToolCaller)
+    }
+    return tools if len(tools) == len(agents) else {}

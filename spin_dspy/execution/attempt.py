@@ -1,7 +1,6 @@
 """One call of an agent, on a thread that the run can walk away from."""
 
 import asyncio
-import contextvars
 import inspect
 import threading
 import time
@@ -31,10 +30,9 @@ class BackgroundLoop:
     """An event loop on its own thread, as the caller's may be running, and blocked by us."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
-        self._started: Future[asyncio.AbstractEventLoop] = Future()
-        self._closed: Future[None] = Future()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
     def submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
         async def wait() -> Any:
@@ -43,31 +41,20 @@ class BackgroundLoop:
             except (SystemExit, KeyboardInterrupt) as error:  # either would end the whole loop
                 raise SpinError(describe(error)) from error
 
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, daemon=True)
-                self._thread.start()
-        return asyncio.run_coroutine_threadsafe(wait(), self._started.result())
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop)
 
     def close(self) -> None:
         """Cancel what still runs, and give it a moment to clean up."""
-        self._closed.set_result(None)
-        if self._thread is not None:
-            self._thread.join(CLEAN_UP_SECONDS)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(CLEAN_UP_SECONDS)
 
     def _serve(self) -> None:
-        async def until_closed() -> None:
-            self._started.set_result(asyncio.get_running_loop())
-            await asyncio.wrap_future(self._closed)
-
-        asyncio.run(until_closed())
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.get_loop().run_forever()
 
 
 class Attempt:
-    """Calls an agent for a step. `result` is the finished record, once there is one.
-
-    The thread is a daemon, not a pool's: Python joins those at exit, hung or not.
-    """
+    """Calls an agent for a step. `result` is the finished record, once there is one."""
 
     def __init__(self, record: LiveRecord, tries: int, loop: BackgroundLoop) -> None:
         self.record = record
@@ -78,25 +65,14 @@ class Attempt:
         self._abandoned = False
         self._awaited: Future[Any] | None = None
 
-    def start(
-        self,
-        call: Callable[..., Any],
-        query: str,
-        inputs: Mapping[int, Any],
-        ended: Callable[["Attempt"], None],
-    ) -> None:
-        def work() -> None:
-            try:
-                output = self._call(call, query, inputs)
-                if isinstance(output, Iterator):  # its first reader would leave it empty
-                    output = list(output)
-                self.result = self.ending(output, hidden_error(as_text(output)))
-            except BaseException as error:  # an agent's sys.exit() must fail its step too
-                self.result = self.ending(None, describe(error))
-            ended(self)
-
-        context = contextvars.copy_context()
-        threading.Thread(target=context.run, args=(work,), daemon=True).start()
+    def run(self, call: Callable[..., Any], query: str, inputs: Mapping[int, Any]) -> None:
+        try:
+            output = self._call(call, query, inputs)
+            if isinstance(output, Iterator):  # its first reader would leave it empty
+                output = list(output)
+            self.result = self.ending(output, hidden_error(as_text(output)))
+        except BaseException as error:  # an agent's sys.exit() must fail its step too
+            self.result = self.ending(None, describe(error))
 
     def abandon(self) -> None:
         """Cancel an async agent. A sync one cannot be stopped, so its result is ignored."""

@@ -13,6 +13,8 @@ from spin_dspy.plan.agents import Agent, as_agents
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.steps import Plan, Step
 
+AN_AGENT = "Agent(name, description, call)"
+
 
 def execute(
     plan: Plan | Iterable[Step] | str,
@@ -41,12 +43,12 @@ def execute(
     steps = [LiveRecord.of(step).step for step in steps]  # a record's old output is left behind
     header = Header(query=query, plan=Plan(steps=steps), kept=[step.number for step in steps])
     with resumed_journal(journals, resume) if resume else new_journal(journals, header) as journal:
-        if resume and journal.history.steps != steps:
+        if resume and journal.steps != steps:
             raise InputError(f"run {journal.id} had another plan, so this one cannot resume it")
         records = journal.restore(by_name, confirm)
         with Scheduler(query, records, by_name, limits, [journal.add_step, on_step]) as scheduler:
             scheduler.run(scheduler.records)
-        if journal.history.end is None:
+        if journal.end is None:
             journal.add(EndEvent())
     return LiveRun(query, list(scheduler.records.values()), id=journal.id, journal=journal.path)
 
@@ -54,13 +56,13 @@ def execute(
 def callable_agents(agents: Iterable[Any]) -> dict[str, Agent]:
     """The agents by name, with DSPy's tools and modules made into agents."""
     if isinstance(agents, str | Mapping) or not isinstance(agents, Iterable):
-        raise InputError("agents must be a list of Agent(name, description, call)")
+        raise InputError(f"agents must be a list of {AN_AGENT}")
     by_name: dict[str, Agent] = {}
     for agent in as_agents([_adapted(agent) for agent in agents]):
         if by_name.setdefault(agent.name, agent) is not agent:
             raise InputError(f"two agents are named {agent.name!r}; give each its own name")
     if not any(callable(agent.call) for agent in by_name.values()):
-        raise InputError("no agent can be called: pass Agent(name, description, call)")
+        raise InputError(f"no agent can be called: pass {AN_AGENT}")
     return by_name
 
 
@@ -93,7 +95,5 @@ def check_runnable(steps: Sequence[Step], agents: Mapping[str, Agent]) -> None:
                 f"step {step.number} names the agent {step.agent!r}; there are: {', '.join(agents)}"
             )
         if not callable(agents[step.agent].call):
-            raise InputError(
-                f"agent {step.agent!r} cannot be called: pass Agent(name, description, call)"
-            )
+            raise InputError(f"agent {step.agent!r} cannot be called: pass {AN_AGENT}")
         earlier.add(last := step.number)

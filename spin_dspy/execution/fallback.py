@@ -4,8 +4,9 @@ Nothing that a tool wrote, not even its error, is in the words given to the plan
 a tool's output cannot add a step or an agent.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 
+from spin_dspy.errors import SpinError
 from spin_dspy.execution.attempt import ChoosesTools
 from spin_dspy.execution.records import LiveRecord
 from spin_dspy.execution.scheduler import TIMED_OUT
@@ -14,7 +15,7 @@ from spin_dspy.plan.graph import with_numbers, wording
 from spin_dspy.plan.steps import Step
 
 
-def feedback(records: Sequence[LiveRecord]) -> str:
+def feedback(records: Iterable[LiveRecord]) -> str:
     """Which steps are done and which failed, by number alone."""
     lines = []
     for record in records:
@@ -27,27 +28,24 @@ def feedback(records: Sequence[LiveRecord]) -> str:
 
 
 def steps_to_add(
-    revised: Sequence[Step],
-    planned: Sequence[Step],
-    records: Mapping[int, LiveRecord],
-    agents: Mapping[str, Agent],
-) -> list[Step] | None:
+    revised: Iterable[Step], records: Mapping[int, LiveRecord], agents: Mapping[str, Agent]
+) -> list[Step]:
     """The revised plan's steps that are not done yet, numbered on from the run's last.
 
     An agent that may have had an effect gets only tasks that were planned for it and never
-    started, since a reworded task could be the same effect. `None` if the plan needs more.
+    started, since a reworded task could be the same effect. Raises if the plan needs more.
     """
-    done = {_key(step): step.number for step in planned if records[step.number].state == "done"}
-    started = [s for s in planned if records[s.number].state in ("done", "failed")]
-    acted = {s.agent for s in started if _may_have_acted(records[s.number], agents[s.agent])}
-    unstarted = {_key(step) for step in planned} - {_key(step) for step in started}
+    started = [record for record in records.values() if record.state in ("done", "failed")]
+    done = {_key(record): record.number for record in started if record.state == "done"}
+    acted = {record.agent for record in started if _may_have_acted(record, agents[record.agent])}
+    unstarted = set(map(_key, records.values())) - set(map(_key, started))
     numbers: dict[int, int] = {}
     added: list[Step] = []
     for step in revised:
         if _key(step) in done:
             numbers[step.number] = done[_key(step)]
         elif step.agent in acted and _key(step) not in unstarted:
-            return None
+            raise SpinError("the revised plan could repeat a side effect")
         else:
             unstarted.discard(_key(step))
             numbers[step.number] = max(records) + len(added) + 1
@@ -55,7 +53,7 @@ def steps_to_add(
     return added
 
 
-def unmet_failures(records: Sequence[LiveRecord]) -> list[LiveRecord]:
+def unmet_failures(records: Collection[LiveRecord]) -> list[LiveRecord]:
     """The failed steps whose task no other step carried out."""
     done = {wording(record.task) for record in records if record.state == "done"}
     failed = {wording(record.task): record for record in records if record.state == "failed"}

@@ -5,7 +5,8 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,39 +26,40 @@ NOT_REPEATED = "it was running when the run was cut short, and was not repeated"
 Confirm = Callable[[Step], bool]
 
 
-class Journal:
-    """A run's history. With a file, each event is on disk before the run moves on."""
+@dataclass
+class Journal(History):
+    """A history that grows. With a file, each event is on disk before the run moves on."""
 
-    def __init__(self, history: History, path: Path | None, file: BinaryIO | None) -> None:
-        self.history = history
-        self.path = path
-        self._file = file
+    path: Path | None = None
+    file: BinaryIO | None = None
 
     @property
     def id(self) -> str:
         return self.path.stem if self.path else ""
 
     def add(self, event: Event) -> None:
-        self.history.add(event)
-        if self._file:
-            _append(self._file, event)
+        super().add(event)
+        self.write(event)
+
+    def write(self, entry: BaseModel) -> None:
+        if self.file:
+            self.file.write(json.dumps(entry.model_dump(), default=str).encode() + b"\n")
+            self.file.flush()
+            os.fsync(self.file.fileno())
 
     def add_step(self, record: LiveRecord) -> None:
-        fields = {name: getattr(record, name) for name in StepEvent.model_fields.keys() - {"event"}}
-        if self._file:
-            fields["output"] = _as_json(record)
-        self.add(StepEvent(**fields))
+        output = _as_json(record) if self.file else None
+        self.add(StepEvent(**{**dict(record), "output": output}))
 
     def restore(self, agents: Mapping[str, Agent], confirm: Confirm | None) -> list[LiveRecord]:
         """The records to go on from. A step that was in flight runs again, if that is safe."""
         records = []
-        for step in self.history.steps:
-            record = LiveRecord(**self.history.fields_of(step))
-            if record.state == "running":
-                if self._may_repeat(step, agents[step.agent], confirm):
-                    record = record.changed(state="planned")
-                else:
-                    self.add_step(record := record.changed(state="failed", error=NOT_REPEATED))
+        for step in self.steps:
+            record = LiveRecord(**self.fields_of(step))
+            if record.state == "running" and self._may_repeat(step, agents[step.agent], confirm):
+                record = LiveRecord.of(step)
+            elif record.state == "running":
+                self.add_step(record := record.changed(state="failed", error=NOT_REPEATED))
             records.append(record)
         return records
 
@@ -75,22 +77,19 @@ class Journal:
 @contextmanager
 def new_journal(folder: str | Path | None, header: Header) -> Iterator[Journal]:
     """Start a journal in the folder or, with none, in memory only."""
-    if folder is None:
-        yield Journal(History(header), None, None)
-        return
-    path = Path(folder, f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.jsonl")
-    with _owned(path) as file:
-        _append(file, header)
-        yield Journal(History(header), path, file)
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.jsonl"
+    path = None if folder is None else Path(folder, name)
+    with _owned(path) if path else nullcontext() as file:
+        (journal := Journal(header, path=path, file=file)).write(header)
+        yield journal
 
 
 @contextmanager
 def resumed_journal(folder: str | Path | None, run: str | Path) -> Iterator[Journal]:
-    path = find_journal(folder, run)
-    with _owned(path) as file:
+    with _owned(path := find_journal(folder, run)) as file:
         history = read_history(path)
         _end_last_line(file)
-        yield Journal(history, path, file)
+        yield Journal(**vars(history), path=path, file=file)
 
 
 def find_journal(folder: str | Path | None, run: str | Path) -> Path:
@@ -122,12 +121,6 @@ def _owned(path: Path) -> Iterator[BinaryIO]:
     finally:
         lock.release()
         Path(lock.lock_file).unlink(missing_ok=True)
-
-
-def _append(file: BinaryIO, entry: BaseModel) -> None:
-    file.write(json.dumps(entry.model_dump(), default=str).encode() + b"\n")
-    file.flush()
-    os.fsync(file.fileno())
 
 
 def _end_last_line(file: BinaryIO) -> None:

@@ -1,12 +1,15 @@
 """Runs steps as a DAG. Every decision and callback happens on the caller's thread."""
 
+import contextvars
 import heapq
 import queue
+import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from typing import Any
 
 from spin_dspy.errors import InputError
 from spin_dspy.execution.attempt import Attempt, BackgroundLoop
@@ -14,7 +17,7 @@ from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.plan.agents import Agent
 
 OnStep = Callable[[LiveRecord], None]
-StopAfter = Callable[[int], str | None]
+StopAfter = Callable[[int], bool]
 TIMED_OUT = "no result within"
 
 
@@ -46,7 +49,7 @@ class Scheduler:
         limits: Limits,
         listeners: Iterable[OnStep | None] = (),
     ) -> None:
-        self.query = query
+        self._query = query
         self.records = {record.number: record for record in records}
         self.agents = agents
         self._limits = limits
@@ -79,48 +82,47 @@ class Scheduler:
         numbers: Iterable[int],
         stop_after: StopAfter | None = None,
         protected: Collection[int] = (),
-    ) -> str | None:
-        """Execute the steps, and return the reason for stopping early, if there was one.
+    ) -> None:
+        """Execute those of the steps that are still planned, lowest number first.
 
         `stop_after(k)` is asked when the steps up to k have ended and others have yet to start.
         After a stop, running steps finish, `protected` ones still run, and the rest stay planned.
         """
         order = sorted(numbers)
-        frontier = _Frontier(order, self.records)
-        ended = 0  # how many of `order` have ended, counting from the first
-        held: set[int] = set()
-        stopped = None
+        planned = {number for number in order if self.records[number].state == "planned"}
+        graph = TopologicalSorter({n: planned & set(self.records[n].depends_on) for n in planned})
+        graph.prepare()
+        ready: list[int] = []  # a heap
+        held: set[int] = set()  # side effects that a stop could still make needless
+        ended, stopped = 0, False  # `ended` counts the steps of `order` from the first
         while True:
             before = ended
             while ended < len(order) and self.records[order[ended]].state in ENDED:
                 ended += 1
-            if stop_after and not stopped and ended > before and self._any_planned(order[ended:]):
+            if stop_after and not stopped and ended > before and planned:
                 stopped = stop_after(order[ended - 1])
-            if ended < len(order) and order[ended] in held:
-                held.remove(order[ended])
-                frontier.offer(order[ended])
-            while frontier.ready and len(self._running) < self._limits.concurrency:
-                record = self.records[frontier.take()]
-                if stop_after and record.number not in protected:
+            due = held.intersection(order[ended : ended + 1])
+            held -= due
+            for number in (*due, *graph.get_ready()):
+                heapq.heappush(ready, number)
+            if not ready and not self._running:
+                return
+            while ready and len(self._running) < self._limits.concurrency:
+                record = self.records[number := heapq.heappop(ready)]
+                if stop_after and number not in protected:
                     if stopped:
                         continue
-                    # Until every earlier step has ended, a stop could still make it needless.
-                    if self.agents[record.agent].side_effects and record.number != order[ended]:
-                        held.add(record.number)
+                    if self.agents[record.agent].side_effects and number != order[ended]:
+                        held.add(number)
                         continue
+                planned.remove(number)
                 if reason := self._blocked(record):
-                    self.skip([record.number], reason)
-                    frontier.release(record.number)
-                else:
-                    self._start(record, tries=1)
-            if self._running:
-                for number in self._collect():
-                    frontier.release(number)
-            elif ended == len(order) or self.records[order[ended]].state not in ENDED:
-                return stopped
-
-    def _any_planned(self, numbers: Iterable[int]) -> bool:
-        return any(self.records[number].state == "planned" for number in numbers)
+                    self.skip([number], reason)
+                    graph.done(number)
+                    break  # others may be ready now, or the run may stop here
+                self._start(record, tries=1)
+            else:
+                graph.done(*self._collect())
 
     def _blocked(self, record: LiveRecord) -> str | None:
         for number in record.depends_on:
@@ -130,16 +132,23 @@ class Scheduler:
         return None
 
     def _start(self, record: LiveRecord, tries: int) -> None:
-        call = self.agents[record.agent].call
-        assert call is not None
+        call: Any = self.agents[record.agent].call
         record = record.changed(state="running")
         self.update(record)  # first, so that the journal knows of any side effect
         attempt = self._running[record.number] = Attempt(record, tries, self._loop)
         inputs = {number: self.records[number].output for number in record.depends_on}
-        attempt.start(call, self.query, inputs, self._ended.put)
+
+        def work() -> None:
+            attempt.run(call, self._query, inputs)
+            self._ended.put(attempt)
+
+        # A daemon thread, not a pool's: Python joins those at exit, hung or not.
+        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
 
     def _collect(self) -> list[int]:
         """Wait until a step ends or runs out of time. Return all that have ended for good."""
+        if not self._running:
+            return []
         limit = self._limits.timeout or float("inf")
         oldest = next(iter(self._running.values()))
         attempts = []
@@ -166,28 +175,3 @@ class Scheduler:
             return False
         self.update(result)
         return True
-
-
-class _Frontier:
-    """The planned steps whose dependencies have all ended, lowest number first."""
-
-    def __init__(self, numbers: list[int], records: Mapping[int, LiveRecord]) -> None:
-        planned = {number for number in numbers if records[number].state == "planned"}
-        self._needs = {number: planned & set(records[number].depends_on) for number in planned}
-        self._dependants = defaultdict(list)
-        for number, needs in self._needs.items():
-            for needed in needs:
-                self._dependants[needed].append(number)
-        self.ready = sorted(number for number, needs in self._needs.items() if not needs)
-
-    def offer(self, number: int) -> None:
-        heapq.heappush(self.ready, number)
-
-    def take(self) -> int:
-        return heapq.heappop(self.ready)
-
-    def release(self, ended: int) -> None:
-        for number in self._dependants[ended]:
-            self._needs[number].remove(ended)
-            if not self._needs[number]:
-                self.offer(number)

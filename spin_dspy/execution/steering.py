@@ -1,6 +1,7 @@
 """Steering a run by its real outputs: stop sooner, fall back, or go on past the cut."""
 
 import logging
+from itertools import takewhile
 
 from spin_dspy.data.readers.journal import FallbackEvent, StopEvent
 from spin_dspy.data.runs import StepRecord
@@ -14,8 +15,10 @@ from spin_dspy.execution.scheduler import Scheduler
 from spin_dspy.modules.gate.evidence import looks_like_a_miss
 from spin_dspy.modules.stop_rule import Verdict
 from spin_dspy.plan.graph import ancestors
+from spin_dspy.plan.steps import Step
 
 COVERED = "the earlier steps cover the query"
+NO_HELP = "it was cut from the plan, and would not make up for the failure"
 LIKELY = 0.5  # no threshold for "the answer has arrived" is set below this
 
 logger = logging.getLogger(__name__)
@@ -29,9 +32,8 @@ class Steering:
         self._scheduler = scheduler
         self._journal = journal
         self._records = scheduler.records
-        self._history = journal.history
-        self._header = journal.history.header
-        steps = self._header.plan.steps
+        self._query, self._plan = journal.header.query, journal.header.plan
+        steps = self._plan.steps
         names = {name.strip().casefold() for name in spin.settings.never_skip}
         owed = {step.number for step in steps if step.agent.casefold() in names}
         self._protected = {*owed, *ancestors(steps, owed)}
@@ -39,63 +41,60 @@ class Steering:
 
     def run(self, fallbacks: int) -> None:
         """Bring every step to an end: done, failed, or skipped with the reason."""
-        planned = [step.number for step in self._header.plan.steps]
-        self._execute(self._header.kept)
+        journal, whole_plan = self._journal, [step.number for step in self._plan.steps]
+        self._execute(journal.header.kept)
         if self._goes_on():
-            self._execute(planned)
-        self._run_fallback_steps()
-        while len(self._history.fallbacks) < fallbacks and self._needs_fallback():
-            self._fall_back()
-            self._run_fallback_steps()
-        if self._history.stop:
-            self._scheduler.skip(planned, self._history.stop.reason)
-        elif any(self._records[number].state == "planned" for number in planned):
-            self._journal.add(StopEvent(reason=self._cut_reason()))
-            self._scheduler.skip(planned, self._cut_reason())
+            self._execute(whole_plan)
+        while True:
+            # With no stopping: the threshold was not set on plans that were patched in mid-run.
+            self._scheduler.run(step.number for step in journal.steps[len(whole_plan) :])
+            if len(journal.fallbacks) >= fallbacks or not self._needs_fallback():
+                break
+            journal.add(fallback := FallbackEvent(steps=self._other_steps()))
+            self._records.update({step.number: LiveRecord.of(step) for step in fallback.steps})
+        states = {record.state for record in self._records.values()}
+        if "planned" in states and not journal.stop:
+            journal.add(StopEvent(reason=NO_HELP if "failed" in states else COVERED))
+        if journal.stop:
+            self._scheduler.skip(whole_plan, journal.stop.reason)
 
     def _execute(self, numbers: list[int]) -> None:
-        if self._history.stop:
+        if self._journal.stop:
             self._scheduler.run(self._protected)
         else:
-            stop_after = self._stop_after if self._header.stop_early else None
+            stop_after = self._stops_after if self._journal.header.stop_early else None
             self._scheduler.run(numbers, stop_after, self._protected)
 
     def _outputs(self) -> list[StepRecord]:
         """The plan's first steps, as far as they have all ended."""
-        outputs = []
-        for step in self._header.plan.steps:
-            if self._records[step.number].state not in ENDED:
-                break
-            outputs.append(self._records[step.number].as_logged())
-        return outputs
+        ended = takewhile(lambda record: record.state in ENDED, self._records.values())
+        return [record.as_logged() for record in ended]
 
-    def _stop_after(self, number: int) -> str | None:
+    def _stops_after(self, number: int) -> bool:
         outputs = self._outputs()
-        if len(outputs) < number:
-            return None  # a step that is never skipped, from beyond the cut
-        if len(outputs) <= self._judged:
-            return None
+        # There are fewer than `number` after a never_skip step from beyond the cut.
+        if len(outputs) < number or len(outputs) <= self._judged:
+            return False
         try:
-            verdict = self._spin.review(self._header.query, self._header.plan, outputs)
+            verdict = self._spin.review(self._query, self._plan, outputs)
         except ModelError as error:
             logger.warning("no verdict after step %d, so the run goes on: %s", number, error)
-            return None
-        if not verdict.stop:
-            return None
-        self._journal.add(stop := _stop_event(verdict, outputs))
-        return stop.reason
+            return False
+        if verdict.stop:
+            self._journal.add(_stop_event(verdict, outputs))
+        return verdict.stop
 
     def _goes_on(self) -> bool:
-        kept = set(self._header.kept)
-        cut = [step.number for step in self._header.plan.steps if step.number not in kept]
-        if not cut or self._history.stop or self._history.fallbacks:
+        """Whether to run the steps that were cut, since the predicted answer did not arrive."""
+        journal = self._journal
+        cut = {step.number for step in self._plan.steps} - set(journal.header.kept)
+        if not cut or journal.stop or journal.fallbacks:
             return False
-        if any(number in self._history.latest for number in cut):
+        if cut & journal.latest.keys():
             return True  # it had gone on before it was interrupted
-        outputs = self._outputs()
-        self._judged = len(outputs)
+        self._judged = len(outputs := self._outputs())
         try:
-            go_on = self._spin.should_go_on(self._header.query, self._header.plan, outputs)
+            go_on = self._spin.should_go_on(self._query, self._plan, outputs)
         except ModelError as error:
             logger.warning("no verdict on the outputs, so the run goes on: %s", error)
             return True
@@ -103,45 +102,26 @@ class Steering:
             logger.info("the predicted answer did not arrive: going on into the skipped steps")
         return go_on
 
-    def _cut_reason(self) -> str:
-        if any(record.state == "failed" for record in self._records.values()):
-            return "it was cut from the plan, and would not make up for the failure"
-        return COVERED
-
     def _needs_fallback(self) -> bool:
-        """Whether a step of the latest round failed, and the answer may depend on it."""
-        history = self._history
-        latest = history.fallbacks[-1].steps if history.fallbacks else self._header.plan.steps
-        failed = {record.number for record in unmet_failures(list(self._records.values()))}
-        answered = history.stop and history.stop.answered
-        return not answered and any(step.number in failed for step in latest)
+        """Whether a step of the latest plan failed, and the answer may depend on it."""
+        journal = self._journal
+        latest = (journal.fallbacks[-1] if journal.fallbacks else self._plan).steps
+        failed = {record.number for record in unmet_failures(self._records.values())}
+        return not journal.answered and any(step.number in failed for step in latest)
 
-    def _fall_back(self) -> None:
+    def _other_steps(self) -> list[Step]:
         logger.info("a step failed: planning the rest again")
-        agents, planned = self._scheduler.agents, self._history.steps
+        agents = self._scheduler.agents
+        # The steps as planned, not their records, whose arguments may come from outputs.
+        plan = self._plan.model_copy(update={"steps": self._journal.steps})
         try:
-            # The steps as planned, not their records, whose arguments may come from outputs.
-            revised = self._spin.revise_plan(
-                self._header.query,
-                list(agents.values()),
-                self._header.plan.model_copy(update={"steps": planned}),
-                feedback(list(self._records.values())),
-            )
+            faults = feedback(self._records.values())
+            revised = self._spin.revise_plan(self._query, list(agents.values()), plan, faults)
             check_runnable(revised.steps, agents)
+            return steps_to_add(revised.steps, self._records, agents)
         except SpinError as error:
             logger.warning("no other plan was found: %s", error)
-            added = []
-        else:
-            found = steps_to_add(revised.steps, planned, self._records, agents)
-            if found is None:
-                logger.warning("the other plan is not used: it could repeat a side effect")
-            added = found or []
-        self._journal.add(FallbackEvent(steps=added))
-        self._records.update({step.number: LiveRecord.of(step) for step in added})
-
-    def _run_fallback_steps(self) -> None:
-        # With no stopping: the critic's threshold was not set on plans patched in mid-run.
-        self._scheduler.run(s.number for each in self._history.fallbacks for s in each.steps)
+            return []
 
 
 def _stop_event(verdict: Verdict, outputs: list[StepRecord]) -> StopEvent:

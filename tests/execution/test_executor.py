@@ -167,8 +167,7 @@ def test_no_side_effect_starts_beyond_a_stop(steps, concurrency, enough):
     def stop_after(number):
         if number >= enough:
             stops.append(number)
-            return "answered"
-        return None
+        return number >= enough
 
     with Scheduler("", map(LiveRecord.of, steps), AGENTS, Limits(concurrency)) as scheduler:
         scheduler.run(scheduler.records, stop_after)
