@@ -78,7 +78,7 @@ def main() -> None:
     memory = peak_megabytes(arguments.program, runs[0])
     compiled = spin_dspy.load(arguments.program)
     paper = spin_dspy.Spin()
-    paper.stopper.memory, paper.stopper.critic.logprobs = compiled.stopper.memory, True
+    paper.memory, paper.critic.logprobs = compiled.memory, True
     ours, theirs = (cost(spin, runs, arguments.profile) for spin in (compiled, paper))
     print_table(
         f"{len(runs) - 1} five-step plans",

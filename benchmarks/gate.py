@@ -13,18 +13,28 @@ from functools import partial
 from pathlib import Path
 from statistics import mean
 
-from gate_folds import RISK, Fold, is_full_plan, options, outer_folds, print_measures, spread
+from gate_folds import (
+    RISK,
+    Fold,
+    calibrate,
+    is_full_plan,
+    kept_steps,
+    measure,
+    options,
+    outer_folds,
+    print_measures,
+    spread,
+)
 
 from spin_dspy.cli.output import note, percent, print_table, say
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run
-from spin_dspy.modules.gate.gate import Gate
-from spin_dspy.optimizers.calibration import calibrate
 from spin_dspy.optimizers.gate_training import GateTrainer, Scored, score
-from spin_dspy.optimizers.measures import auc, baselines, intervals, kept_steps, measure
+from spin_dspy.optimizers.measures import auc, baselines, intervals
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.linear.gate import Gate
 
 RISKS = (0.02, 0.05, 0.10)
 SPLITS = 200
@@ -101,10 +111,10 @@ def report_benchmark(shared: Path, runs: list[Run], seeds: list[list[Fold]]) -> 
         "gate, tasks alone": tasks_alone,
     }
     kept = {name: [cuts(folds, runs, cut) for folds in seeds] for name, cut in rules.items()}
-    kept |= {name: [fixed] for name, fixed in baselines(runs).items()}
+    kept |= {name: [[*map(len, fixed)]] for name, fixed in baselines(runs).items()}
     rows = {name: [measure(runs, each) for each in by_seed] for name, by_seed in kept.items()}
     print_measures(f"The benchmark: {len(runs)} full plans, risk {RISK}", rows)
-    for name, (low, high) in intervals(runs, kept["gate"][0]).items():
+    for name, (low, high) in intervals(runs, [range(1, k + 1) for k in kept["gate"][0]]).items():
         first = getattr(rows["gate"][0], name)
         say(f"first seed, {name}: {percent(first)}, 95% interval {percent(low)} to {percent(high)}")
     sources = sorted({run.source for run in runs})
@@ -118,7 +128,10 @@ def report_benchmark(shared: Path, runs: list[Run], seeds: list[list[Fold]]) -> 
 def report_risk(runs: list[Run], seeds: list[list[Fold]]) -> None:
     tested = [[(fold, held_out_scores(fold, runs)) for fold in folds] for folds in seeds]
     scored = [[each for _, scores in folds for each in scores] for folds in tested]
-    areas = [auc([s.run for s in each], [s.scores for s in each]) or 0 for each in scored]
+    areas = [
+        auc([s.run for s in each], [[1, *(1 - c for c in s.scores)] for s in each]) or 0
+        for each in scored
+    ]
     say(f"AUC {mean(areas):.3f} ({min(areas):.3f}-{max(areas):.3f})")
     say(f"called unfamiliar: {spread([mean(s.unfamiliar for s in each) for each in scored])}")
 

@@ -10,9 +10,11 @@ from typing import NamedTuple
 from spin_dspy.cli.output import percent, print_table
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
-from spin_dspy.modules.gate.gate import Gate
+from spin_dspy.optimizers import calibration, measures
 from spin_dspy.optimizers.gate_training import FOLDS, GateTrainer, Scored
 from spin_dspy.optimizers.measures import NAMES, Measures
+from spin_dspy.scorers.linear.gate import Gate
+from spin_dspy.selection import lift
 
 RISK = 0.02
 
@@ -42,6 +44,20 @@ def outer_folds(trainer: GateTrainer, scenarios: set[str], seed: int) -> Iterato
     for fold in range(FOLDS):
         held_out = {name for name in scenarios if fold_of(name, FOLDS, seed) == fold}
         yield Fold(held_out, trainer.fit(held_out), trainer.out_of_fold(held_out))
+
+
+def kept_steps(covers: Sequence[float], threshold: float) -> int:
+    return next((k for k, score in enumerate(covers, 1) if score >= threshold), len(covers) + 1)
+
+
+def measure(runs: Sequence[Run], kept: Sequence[int]) -> Measures:
+    return measures.measure(runs, [range(1, count + 1) for count in kept])
+
+
+def calibrate(runs: Sequence[Run], covers: Sequence[Sequence[float]], risk: float) -> float:
+    pairs = zip(runs, covers, strict=True)
+    lifted = [lift(run.steps, [1, *(1 - score for score in row)]) for run, row in pairs]
+    return 1 - calibration.calibrate(runs, lifted, risk) + 1e-9
 
 
 def is_full_plan(run: Run) -> bool:

@@ -10,17 +10,27 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from gate_folds import RISK, Fold, is_full_plan, options, outer_folds, print_measures
+from gate_folds import (
+    RISK,
+    Fold,
+    calibrate,
+    is_full_plan,
+    kept_steps,
+    measure,
+    options,
+    outer_folds,
+    print_measures,
+)
 
 from spin_dspy.cli.output import note, say
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run
-from spin_dspy.modules.gate.evidence import looks_like_a_miss
-from spin_dspy.modules.gate.gate import Gate
-from spin_dspy.modules.gate.outputs import OutputGate
-from spin_dspy.optimizers.calibration import calibrate
+from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from, score
-from spin_dspy.optimizers.measures import kept_steps, measure
+from spin_dspy.program import Spin
+from spin_dspy.scorers.linear.gate import Gate
+from spin_dspy.scorers.linear.outputs import OutputGate
+from spin_dspy.scorers.rule import Rule
 
 
 class Program(NamedTuple):
@@ -50,22 +60,28 @@ def plan_cut(program: Program, run: Run) -> int:
     return kept_steps(score(program.gate, run).trusted_scores, program.threshold)
 
 
+def as_spin(program: Program) -> Spin:
+    spin = Spin()
+    spin.gate, spin.output_gate = program.gate, program.outputs
+    spin.rule = Rule(decider="gate", threshold=1 - program.threshold)
+    return spin
+
+
 def spin_run(program: Program, run: Run) -> int:
-    """The plan is cut, `judge` may stop sooner, and `worth_continuing` may go on past the cut."""
-    cut = plan_cut(program, run)
+    """The plan is cut, `review` may stop sooner, and `should_go_on` may go on past the cut."""
+    cut, spin = plan_cut(program, run), as_spin(program)
     for done in range(1, len(run.steps)):
-        seen = (program.gate, run.query, run.steps, run.steps[:done])
-        if program.outputs.judge(*seen).stop:
-            return done
-        if done >= cut and not program.outputs.worth_continuing(*seen):
+        seen = (run.query, run.steps, run.steps[:done])
+        if spin.review(*seen).stop or (done >= cut and not spin.should_go_on(*seen)):
             return done
     return len(run.steps)
 
 
 def should_stop(program: Program, run: Run) -> int:
-    """A user's own executor asks `judge` after each step of the whole plan."""
+    """A user's own executor asks after each step of the whole plan."""
+    spin = as_spin(program)
     for done in range(1, len(run.steps)):
-        if program.outputs.judge(program.gate, run.query, run.steps, run.steps[:done]).stop:
+        if spin.should_stop(run.query, run.steps, run.steps[:done]):
             return done
     return len(run.steps)
 

@@ -8,23 +8,16 @@ from itertools import zip_longest
 
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
+from spin_dspy.lm.usage import Meter
 from spin_dspy.optimizers.options import Options
-from spin_dspy.optimizers.variants import allowance
 
-RESERVE = 0.05  # for second tries after bad replies
-CALIBRATION_SHARE = 0.15
-VALIDATION_SHARE = 0.42
-FEWEST_SCORED = 10
+# Each stage may spend this share of the calls that are left when it starts.
+VALIDATION_SHARE, CALIBRATION_SHARE, TEST_SHARE = 0.35, 0.65, 0.95
+SEARCHING = ("bootstrap", "mipro", "gepa")
+SEARCH_SHARE = 0.08
+FEWEST_SEARCH_CALLS = 33
+FEWEST_SCORED = 10  # calls for each variant
 CHARACTERS_PER_TOKEN = 4
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """How many prefixes or examples the budget lets each variant be scored on."""
-
-    validation: int
-    test: int
-    calibration: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,18 +29,41 @@ class Estimate:
     tokens_received: int
 
 
-def share_out(options: Options, validation_cost: int, test_cost: int, calibration: int) -> Sizes:
-    """The costs are in calls for one example, across all variants."""
-    fixed = calibration + sum(allowance(name, options) for name in options.variants)
-    cost = VALIDATION_SHARE * validation_cost + (1 - VALIDATION_SHARE) * test_cost
-    scored = (options.budget * (1 - RESERVE) - fixed) / cost
-    if scored < FEWEST_SCORED:
+def allowance(optimizer: str, options: Options) -> int:
+    """The most calls that an optimizer may make."""
+    if optimizer not in SEARCHING:
+        return 0
+    # Instructions are searched for as well as demos, and that takes more tries.
+    weight = 1 if optimizer == "bootstrap" else 2
+    return weight * max(int(SEARCH_SHARE * options.budget), FEWEST_SEARCH_CALLS)
+
+
+def calls_for_scoring(options: Options) -> int:
+    """What the optimizers leave of the budget. Raises `InputError` if that is too little."""
+    searching = sum(allowance(name, options) for name in options.variants)
+    fewest = searching + 2 * FEWEST_SCORED * len(options.variants)
+    if options.budget < fewest:
         raise InputError(
             f"a budget of {options.budget} model calls is too small for "
             f"{', '.join(options.variants)}: raise --max-calls to about "
-            f"{round(1.4 * (fixed + FEWEST_SCORED * cost), -1):.0f}, or try fewer optimizers"
+            f"{round(1.4 * fewest, -1):.0f}, or try fewer optimizers"
         )
-    return Sizes(int(scored * VALIDATION_SHARE), int(scored * (1 - VALIDATION_SHARE)), calibration)
+    return options.budget - searching
+
+
+def affordable(
+    runs: Sequence[Run], cost: Callable[[Run], int], meter: Meter, share: float
+) -> list[Run]:
+    """Whole runs, spread over scenarios, that a share of the remaining calls pays for."""
+    left = share * ((meter.max_calls or 0) - meter.usage.calls) / meter.calls_per_answer
+    chosen: list[Run] = []
+    for run in shuffled_by_scenario(runs):
+        if cost(run) <= left:
+            left -= cost(run)
+            chosen.append(run)
+        elif chosen:
+            break  # going on would favour short plans
+    return chosen
 
 
 def shuffled_by_scenario(runs: Iterable[Run]) -> list[Run]:
@@ -63,16 +79,3 @@ def shuffled_by_scenario(runs: Iterable[Run]) -> list[Run]:
         scenarios[hashlib.sha256(run.scenario.encode()).digest()].append(run)
     groups = [sorted(scenarios[key], key=position) for key in sorted(scenarios)]
     return [run for turn in zip_longest(*groups) for run in turn if run is not None]
-
-
-def affordable(runs: Sequence[Run], cost: Callable[[Run], int], limit: int) -> list[Run]:
-    """Whole runs, spread over scenarios, up to the first that the limit cannot pay for."""
-    chosen: list[Run] = []
-    for run in shuffled_by_scenario(runs):
-        if cost(run) > limit:
-            if chosen:
-                break
-            continue
-        limit -= cost(run)
-        chosen.append(run)
-    return chosen

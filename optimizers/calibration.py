@@ -1,19 +1,20 @@
-"""Choose the stopping threshold by conformal risk control.
+"""Choosing the threshold by conformal risk control.
 
-A scenario's loss is the share of its runs that are stopped prematurely. With m scenarios, the
-threshold is the lowest one for which (Σ loss + 1) / (m + 1) is within the risk. The 1 stands for
-the next scenario, which might be lost whole.
+A scenario's loss is the share of its runs that lose a needed step. With m scenarios, a threshold
+is safe if (Σ loss + 1) / (m + 1) is within the risk. The 1 stands for the next scenario, which
+might be lost whole.
 """
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
+from spin_dspy.optimizers.measures import needed_steps, needless_steps
 
-NEVER_STOP = 2.0  # above any probability
 _ROUNDING = 1e-9
+_MARGIN = 1e-3  # wider than what breaks a critic's ties, so tied steps are skipped together
 
 
 def scenarios_needed(risk: float) -> int:
@@ -27,58 +28,50 @@ def scenarios_needed(risk: float) -> int:
     return max(1, math.ceil(1 / risk - 1 - _ROUNDING))
 
 
+def calibrating(runs: Sequence[Run]) -> list[Run]:
+    """Plans that cover their query and that nothing had cut: a cut plan hides wrong stops."""
+    return [run for run in runs if run.needed and not run.already_cut]
+
+
 def calibration_scenarios(runs: Sequence[Run]) -> int:
-    """Count the scenarios that have an uncut plan which covers its query."""
-    return len({run.scenario for run in runs if _calibrates(run)})
+    return len({run.scenario for run in calibrating(runs)})
 
 
 def require_support(runs: Sequence[Run], risk: float) -> None:
     """Raise `InputError` unless there are enough scenarios to calibrate at this risk."""
     needed, found = scenarios_needed(risk), calibration_scenarios(runs)
-    if found >= needed:
-        return
-    advice = f"Label {needed - found} more"
-    if found:
-        supported = math.ceil(1000 / (found + 1)) / 1000
-        advice += f", or ask for a risk of {supported:g} or more, which these support"
-    raise InputError(
-        f"a risk of {risk:g} needs {needed} calibration scenarios, and these logs have {found}. "
-        f"A scenario counts if it has a plan that nothing had cut and that has a covered_at. "
-        f"{advice}."
-    )
+    if found < needed:
+        raise InputError(
+            f"a risk of {risk:g} needs {needed} calibration scenarios, and these logs have {found} "
+            f"beside the fifth that is held out (--fit-all uses it too). Label {needed - found} "
+            f"more, or ask for a risk of {math.ceil(1000 / (found + 1)) / 1000:g} or more."
+        )
 
 
-def calibrate(runs: Sequence[Run], scores: Sequence[Sequence[float]], risk: float) -> float:
-    """Return the lowest threshold that keeps the expected loss within the risk.
+def calibrate(runs: Sequence[Run], lifted: Sequence[Mapping[int, float]], risk: float) -> float:
+    """Of the safe thresholds that remove the most waste, return the most cautious.
 
-    `scores` holds each run's prefix scores from a scorer that was not fitted to its scenario. Only
-    those before `covered_at` are read. A result above 1 means never stop. The result is always
-    above 0, so a score of 0 is a way to forbid a stop.
+    `lifted` holds each run's scores as `select` compares them, from a scorer that was not fitted
+    to its scenario. A result of 0 keeps every step.
     """
-    dangers = [
-        (run.scenario, max(row[: (run.covered_at or 1) - 1], default=0.0))
-        for run, row in zip(runs, scores, strict=True)
-        if _calibrates(run)
+    scored = [pair for pair in zip(runs, lifted, strict=True) if calibrating(pair[:1])]
+    weakest_needed = [
+        (run.scenario, min((scores[number] for number in needed_steps(run)), default=1.0))
+        for run, scores in scored
     ]
-    return lowest_safe_threshold(dangers, risk)
+    safe = highest_safe_threshold(weakest_needed, risk)
+    needless = (scores[number] for run, scores in scored for number in needless_steps(run))
+    return min(safe, max((score + _MARGIN for score in needless if score < safe), default=0.0))
 
 
-def lowest_safe_threshold(dangers: Sequence[tuple[str, float]], risk: float) -> float:
-    """Calibrate on each run's scenario and the highest score at which a stop would be wrong."""
-    sizes = Counter(scenario for scenario, _ in dangers)
+def highest_safe_threshold(runs: Sequence[tuple[str, float]], risk: float) -> float:
+    """Each run is its scenario and a score: it is lost at any threshold above that."""
+    sizes = Counter(scenario for scenario, _ in runs)
     if len(sizes) < scenarios_needed(risk):
-        return NEVER_STOP
+        return 0.0
     allowance = risk * (len(sizes) + 1) - 1 + _ROUNDING
-    for scenario, score in sorted(dangers, key=lambda danger: -danger[1]):
+    for scenario, score in sorted(runs, key=lambda run: run[1]):
         allowance -= 1 / sizes[scenario]
         if allowance < 0:
-            return _just_above(score)
-    return _just_above(0.0)
-
-
-def _just_above(score: float) -> float:
-    return float(score) + _ROUNDING
-
-
-def _calibrates(run: Run) -> bool:
-    return run.covered_at is not None and not run.already_cut
+            return float(score)
+    return 1.0

@@ -60,6 +60,28 @@ def call_module(module: Callable[..., dspy.Prediction], inputs: Mapping[str, obj
     return Call(prediction, meter.usage, prompt, reply, started, time.time() - started)
 
 
+class CallCache:
+    """Remembers every call of a module, so that a compile pays for none twice."""
+
+    def __init__(self) -> None:
+        self._calls: dict[dspy.Module, dict[str, Call]] = {}
+
+    def ask(
+        self, used: list[Usage], module: dspy.Module, inputs: Mapping[str, object]
+    ) -> dspy.Prediction:
+        """Adds to `used` what the call would cost at run time."""
+        calls, key = self._calls.setdefault(module, {}), repr(inputs)
+        if key not in calls:
+            calls[key] = call_module(module, inputs)
+        used.append(calls[key].usage)
+        if (prediction := calls[key].prediction) is None:
+            raise BadReply("the reply was unusable")
+        return prediction
+
+    def calls_of(self, module: dspy.Module) -> list[Call]:
+        return list(self._calls.get(module, {}).values())
+
+
 def map_with_progress(
     work: Callable[[Item], Value], items: Sequence[Item], threads: int, label: str
 ) -> list[Value]:

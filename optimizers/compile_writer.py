@@ -10,13 +10,13 @@ from spin_dspy.errors import InputError
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.modules.planner import Planner, Repair
 from spin_dspy.modules.simulator import Simulator
-from spin_dspy.optimizers import lessons, metrics
-from spin_dspy.optimizers.budget import share_out
+from spin_dspy.optimizers import examples as examples_for
+from spin_dspy.optimizers import metrics
+from spin_dspy.optimizers.budget import TEST_SHARE, VALIDATION_SHARE, calls_for_scoring
 from spin_dspy.optimizers.calls import Call, call_module, map_with_progress
-from spin_dspy.optimizers.critic_setup import fill_memory
 from spin_dspy.optimizers.options import Options
 from spin_dspy.optimizers.report import Compiled, Trial
-from spin_dspy.optimizers.variants import Lesson, Variant, build_variant
+from spin_dspy.optimizers.variants import TrainingSet, Variant, build_variant
 from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
@@ -26,17 +26,22 @@ Examples = list[dspy.Example]
 def writer_examples(splits: Splits, options: Options) -> tuple[Examples, Examples, Examples]:
     """Training examples, and as many validation and test examples as the budget allows."""
     if options.module == "simulator":
-        memory, _ = fill_memory(splits.train, None)
-        train, validation, test = (lessons.simulator_examples(runs, memory) for runs in splits)
+        memory, _ = examples_for.fill_memory(splits.train, None)
+        train, validation, test = (examples_for.simulator_examples(runs, memory) for runs in splits)
     else:
-        make = lessons.planner_examples if options.module == "planner" else lessons.repair_examples
-        agents = lessons.agents_of(splits.train + splits.validation)
+        make = (
+            examples_for.planner_examples
+            if options.module == "planner"
+            else examples_for.repair_examples
+        )
+        agents = examples_for.agents_of(splits.train + splits.validation)
         train, validation, test = (make(runs, agents) for runs in splits)
     if not train or not validation:
         needs = "executed steps" if options.module == "simulator" else "plans with a covered_at"
         raise InputError(f"too few scenarios have {needs} to compile the {options.module}")
-    sizes = share_out(options, len(options.variants), len(options.variants), 0)
-    return train, validation[: sizes.validation], test[: sizes.test]
+    each = int(TEST_SHARE * calls_for_scoring(options) / len(options.variants))
+    validation = validation[: int(VALIDATION_SHARE * each)]
+    return train, validation, test[: each - len(validation)]
 
 
 def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
@@ -46,7 +51,9 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
     grade = metrics.grade_simulator if simulating else metrics.grade_plan
     measures = metrics.simulator_measures if simulating else metrics.plan_measures
     pool = [example.toDict() for example in train]
-    lesson = Lesson(student, student.deepcopy(), train, pool, metrics.as_metric(grade), grade)
+    training = TrainingSet(
+        student, student.deepcopy(), train, pool, metrics.as_metric(grade), grade
+    )
 
     def score(
         variant: Variant, examples: Examples, label: str
@@ -70,7 +77,7 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
 
     trials, table = [], []
     for name in options.variants:
-        variant = build_variant(name, lesson, options)
+        variant = build_variant(name, training, options)
         validated, calls = score(variant, validation, "validation")
         tested, test_calls = score(variant, test, "test")
         figures: dict[str, float | None] = {"validation_score": validated.get("score", 0.0)}
@@ -81,8 +88,7 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
     best = max(trials, key=lambda trial: trial.figures["validation_score"] or 0.0)
     if simulating:
         logger.info("The critic uses this simulator once it is compiled again with --base")
-    scenarios = {"test": len({example.scenario for example in test})}
-    return Compiled(best.program, best.variant.name, trials, table, scenarios, len(test))
+    return Compiled(best.program, best.variant.name, trials, splits, table, test)
 
 
 def _with_module(base: Spin, variant: Variant, splits: Splits, options: Options) -> Spin:
@@ -90,16 +96,16 @@ def _with_module(base: Spin, variant: Variant, splits: Splits, options: Options)
     known = splits.train + splits.validation
     origin = program.origin
     origin.synthetic |= any(run.synthetic for run in known)
-    asks_critic = program.stopper.asks_critic(program.settings)
+    asks_critic = program.asks_critic()
     if not asks_critic:
         origin.model = ModelIdentity.of(options.lm)
     if options.module != "simulator":
-        setattr(program.drafter, options.module, variant.module)
-        program.agents = lessons.agents_of(known)
+        setattr(program, options.module, variant.module)
+        program.agents = examples_for.agents_of(known)
         return program
-    program.stopper.simulator = variant.module
+    program.simulator = variant.module
     origin.trained_on = sorted({*origin.trained_on, *(question_key(run.query) for run in known)})
-    if asks_critic and program.stopper.rule and not program.settings.stand_in:
+    if asks_critic and not program.settings.stand_in:
         # The threshold was calibrated on another simulator's predictions.
-        program.stopper.rule = program.stopper.rule.model_copy(update={"risk": None})
+        program.rule = program.rule.model_copy(update={"risk": None})
     return program

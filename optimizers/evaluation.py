@@ -1,23 +1,35 @@
-"""Scoring a compiled program on logs, by the same path as a call takes."""
+"""Scoring a program on labelled runs, by the same `cut` that a call makes."""
 
-import copy
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+import dspy
+import numpy as np
 
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import question_key
 from spin_dspy.errors import InputError
-from spin_dspy.lm.usage import Usage, metered
-from spin_dspy.modules.gate.features import embed_ahead
-from spin_dspy.modules.gate.gate import MAX_STEPS
-from spin_dspy.optimizers.calls import call_module, map_with_progress
-from spin_dspy.optimizers.evidence import Cuts, Row
-from spin_dspy.optimizers.gate_training import score
-from spin_dspy.optimizers.measures import measure, paired_intervals
+from spin_dspy.lm.usage import Usage, active_meters, metered
+from spin_dspy.optimizers.calls import CallCache, map_with_progress, require_health
+from spin_dspy.optimizers.measures import (
+    Interval,
+    Kept,
+    auc,
+    baselines,
+    intervals,
+    measure,
+    needed_steps,
+)
 from spin_dspy.program import Spin
+from spin_dspy.selection import Selection, select
 
-EMBEDDED_AHEAD = 2000  # runs; the texts of many more would not fit the cache of embeddings
+CURVE_POINTS = 100
+
+Row = dict[str, Any]
 
 logger = logging.getLogger(__name__)
 
@@ -43,33 +55,125 @@ def unseen_by(spin: Spin, runs: Sequence[Run]) -> list[Run]:
     return [run for run in runs if question_key(run.query) not in trained_on]
 
 
-def gate_scores(spin: Spin, runs: Sequence[Run]) -> list[list[float]]:
-    """The gate does not speak for an unfamiliar plan, whose prefixes therefore score 0."""
-    gate = spin.stopper.gate
-    assert gate is not None
-    embed_ahead((run.query, run.steps[:MAX_STEPS]) for run in runs[:EMBEDDED_AHEAD])
-    return [score(gate, run).trusted_scores for run in runs]
+@dataclass(frozen=True)
+class Cuts:
+    """How a program, or a fixed rule, cut some runs, and what each cut cost."""
 
+    runs: Sequence[Run]
+    kept: Kept
+    selections: Sequence[Selection] = ()
+    costs: Sequence[Usage] = field(default=())
 
-def cut_runs(spin: Spin, runs: Sequence[Run], threads: int = 1) -> Cuts:
-    """Cut each plan as it was logged, before any mending."""
-    stopper = copy.copy(spin.stopper)
-    stopper.critic = stopper.critic.deepcopy()
-    stopper.critic.explain = False
-    with spin.model(), metered(strict=True):
-        inputs = [
-            {"query": run.query, "steps": run.steps, "settings": spin.settings} for run in runs
+    @property
+    def usage(self) -> Usage:
+        return sum(self.costs, Usage())
+
+    @property
+    def auc(self) -> float | None:
+        scores = [list(selection.lifted.values()) for selection in self.selections]
+        return auc(self.runs, scores) if scores else None
+
+    def at(self, threshold: float) -> "Cuts":
+        """The same scores at another threshold."""
+        selections = [
+            select(run.steps, each.scores, threshold, each.never_skip)
+            for run, each in zip(self.runs, self.selections, strict=True)
         ]
-        calls = map_with_progress(
-            lambda given: call_module(stopper, given), inputs, threads, "plans"
-        )
-    cuts = [call.prediction for call in calls if call.prediction is not None]
-    return Cuts(
-        runs,
-        [cut.kept for cut in cuts],
-        gate_scores(spin, runs) if stopper.gated(spin.settings) else None,
-        sum(verdict.by == "critic" for cut in cuts for verdict in cut.verdicts),
-        sum((call.usage for call in calls), Usage()),
+        return Cuts(self.runs, [each.kept for each in selections], selections, self.costs)
+
+    def sweep(self) -> list["Cuts"]:
+        """At thresholds from the one that keeps all to the one that keeps least."""
+        scores = np.unique([0, *(s for each in self.selections for s in each.lifted.values())])
+        return [self.at(score) for score in (*scores[:: len(scores) // CURVE_POINTS + 1], 1.0)]
+
+    def row(self, name: str) -> Row:
+        plans, usage = len(self.runs) or 1, self.usage
+        return {
+            "name": name,
+            "auc": self.auc,
+            **asdict(measure(self.runs, self.kept)),
+            "critic_share": sum(each.scores.by == "critic" for each in self.selections) / plans,
+            "calls_per_plan": usage.calls / plans,
+            "tokens_per_plan": (usage.tokens_sent + usage.tokens_received) / plans,
+        }
+
+
+def cut_runs(
+    spin: Spin, runs: Sequence[Run], threads: int = 1, cache: CallCache | None = None
+) -> Cuts:
+    """Cut each plan as it was logged, before any mending.
+
+    A run's own scenario is kept out of the demos and the memory. A call that `cache` has seen is
+    not made again, but counts in the plan's cost.
+    """
+    calls = cache or CallCache()
+
+    def cut(run: Run) -> tuple[Selection, Usage]:
+        used: list[Usage] = []
+        with dspy.context(spin_scenario=run.scenario, spin_cache=partial(calls.ask, used)):
+            selection = spin.cut(run.query, run.steps)
+        for meter in active_meters():
+            require_health(meter)
+        return selection, sum(used, Usage())
+
+    with spin.model(), metered(strict=True), dspy.context(spin_brief=True):
+        done = map_with_progress(cut, runs, threads, "plans")
+    selections = [selection for selection, _ in done]
+    return Cuts(runs, [each.kept for each in selections], selections, [cost for _, cost in done])
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a user needs to judge one program on one set of runs."""
+
+    runs: int
+    scenarios: int
+    synthetic: bool
+    measures: Row
+    intervals: dict[str, Interval]
+    baselines: list[Row]
+    by_source: list[Row]
+    curve: list[tuple[float, float]]  # premature, waste removed
+    wrong_stops: list[Row]
+
+
+def baseline_rows(runs: Sequence[Run]) -> list[Row]:
+    return [Cuts(runs, kept).row(name) for name, kept in baselines(runs).items()]
+
+
+def gather(cuts: Cuts) -> Evidence:
+    pairs = list(zip(cuts.runs, cuts.kept, strict=True))
+    sources = defaultdict(list)
+    for run, kept in pairs:
+        sources[run.source].append((run, kept))
+    # Of thresholds with the same share of premature stops, the last removes the most waste.
+    swept = (measure(each.runs, each.kept) for each in cuts.sweep())
+    curve = {m.premature or 0.0: m.waste_removed for m in swept if m.waste_removed is not None}
+    return Evidence(
+        runs=len(pairs),
+        scenarios=len({run.scenario for run in cuts.runs}),
+        synthetic=any(run.synthetic for run in cuts.runs),
+        measures=cuts.row("this program"),
+        intervals=intervals(cuts.runs, cuts.kept),
+        baselines=baseline_rows(cuts.runs),
+        by_source=[
+            {"source": source, "runs": len(group), **asdict(measure(*zip(*group, strict=True)))}
+            for source, group in sorted(sources.items())
+        ],
+        curve=list(curve.items()),
+        wrong_stops=[
+            {
+                "run": run.name,
+                "query": run.query,
+                "kept": len(kept),
+                "covered_at": run.covered_at,
+                "lost": lost,
+                "last_kept": run.steps[max(kept) - 1].task,
+                "first_skipped": run.steps[lost[0] - 1].task,
+            }
+            for run, kept in pairs
+            if (lost := sorted(needed_steps(run).difference(kept)))
+        ],
     )
 
 
@@ -87,5 +191,5 @@ def against_baseline(new: Cuts, baseline: Spin, threads: int) -> Row | None:
         "scenarios": len({run.scenario for run in runs}),
         "new": asdict(measure(runs, kept_new)),
         "old": asdict(measure(runs, kept_old)),
-        "new_minus_old": paired_intervals(runs, kept_new, kept_old),
+        "new_minus_old": intervals(runs, kept_new, minus=kept_old),
     }

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from spin_dspy.data.runs import Run
-from spin_dspy.modules.gate.gate import MAX_STEPS
 from spin_dspy.plan.graph import first_repeat
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.linear.gate import MAX_STEPS
 
 logger = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from sklearn.utils.extmath import randomized_svd
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
 from spin_dspy.lm.embeddings import DIMENSIONS
-from spin_dspy.modules.gate.familiarity import Familiarity, Subspace, checksum
-from spin_dspy.modules.gate.features import MEASUREMENTS
-from spin_dspy.modules.gate.gate import Head, Scorer
-from spin_dspy.modules.gate.numbers import probability
 from spin_dspy.optimizers.gate_examples import Example
+from spin_dspy.scorers.linear.familiarity import Familiarity, Subspace, checksum
+from spin_dspy.scorers.linear.features import MEASUREMENTS
+from spin_dspy.scorers.linear.gate import Head, TwoHeads
+from spin_dspy.scorers.linear.params import probability
 
 # A block's scale sets how hard the ridge penalty holds its weights back.
 MEASUREMENT_SCALE = 0.2
@@ -32,7 +32,7 @@ FAMILIAR_SHARES = (0.97, 0.85)  # of new scenarios from the training domain
 LOWEST_LIMITS = (0.5, 0.3)  # logs made from a few templates must not rule out a new asset name
 
 
-def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> Scorer:
+def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> TwoHeads:
     """Fit both heads by penalised likelihood. They share each pass over the features."""
     rows, centre, basis = _reduce(np.vstack(features))
     lengths = np.array([len(example.steps) for example in examples])
@@ -63,7 +63,7 @@ def fit_scorer(examples: Sequence[Example], features: Sequence[np.ndarray]) -> S
     options = {"maxiter": ITERATIONS, "ftol": 1e-6}
     fitted = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options).x
     each_prefix, best_stop = (_head(head, centre, basis) for head in fitted.reshape(2, -1))
-    return Scorer(each_prefix=each_prefix, best_stop=best_stop)
+    return TwoHeads(each_prefix=each_prefix, best_stop=best_stop)
 
 
 def _reduce(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

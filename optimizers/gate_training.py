@@ -4,18 +4,22 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fold_of
 from spin_dspy.errors import InputError
-from spin_dspy.modules.gate.familiarity import subject
-from spin_dspy.modules.gate.features import describe, embed_ahead
-from spin_dspy.modules.gate.gate import MAX_STEPS, Gate
-from spin_dspy.modules.gate.outputs import OutputGate
 from spin_dspy.optimizers.calibration import calibrate
 from spin_dspy.optimizers.gate_examples import examples_from, sample
 from spin_dspy.optimizers.gate_fitting import fit_familiarity, fit_scorer
 from spin_dspy.optimizers.output_fitting import fit_answer_scorer
+from spin_dspy.plan.steps import Step
+from spin_dspy.program import Spin
+from spin_dspy.scorers.linear.familiarity import subject
+from spin_dspy.scorers.linear.features import describe, embed_ahead
+from spin_dspy.scorers.linear.gate import MAX_STEPS, Gate
+from spin_dspy.scorers.linear.outputs import OutputGate
+from spin_dspy.selection import Outputs, Scorer, Scores, lift
 
 FOLDS = 5
 
@@ -68,6 +72,21 @@ class GateTrainer:
         return [score(gates[folds[run.scenario]], run) for run in runs]
 
 
+def fit_gate(spin: Spin, known: list[Run], risk: float) -> tuple[Scorer, list[Run]]:
+    """Give `spin` its gates. Return a stand-in that scores the returned runs out of fold."""
+    # The matrices are small, and BLAS threads that wait on a busy core slow this many times over.
+    with threadpool_limits(1):
+        trainer = GateTrainer(known)
+        scored = trainer.out_of_fold()
+        spin.gate, spin.output_gate = trainer.fit(), output_gate_from(scored, cut_risk=risk)
+    by_plan = {id(each.run.steps): each.trusted_scores for each in scored}
+
+    def held_out(query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Scores:
+        return Scores([1.0, *(1 - covers for covers in by_plan[id(steps)])], "gate")
+
+    return held_out, trainer.runs
+
+
 def score(gate: Gate, run: Run) -> Scored:
     unfamiliar = gate.unfamiliar(run.query, run.steps) is not None
     return Scored(run, gate.scores(run.query, run.steps), unfamiliar)
@@ -85,7 +104,8 @@ def output_gate_from(
     fitted = fit_answer_scorer(runs, [each.scores for each in scored], risk)
     if fitted is None:
         return None
-    covered = calibrate(runs, [each.trusted_scores for each in scored], cut_risk)
+    needed = [lift(s.run.steps, [1, *(1 - c for c in s.trusted_scores)]) for s in scored]
+    covered = 1 - calibrate(runs, needed, cut_risk) + 1e-9
     return OutputGate(scorer=fitted[0], threshold=fitted[1], covered_threshold=covered)
 
 

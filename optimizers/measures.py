@@ -1,20 +1,23 @@
 """How good a set of cuts is: what they save and what they lose.
 
-A plan has n steps, of which s are kept. Its first c steps cover the query, and the real outputs of
-its first a steps answer it. `kept` gives s for each run, in the order of `runs`.
+`kept` gives the numbers of the steps that each run keeps, in the order of `runs`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 
 import numpy as np
+from scipy.stats import bootstrap
+from sklearn.metrics import roc_auc_score
 
 from spin_dspy.data.runs import Run
 from spin_dspy.plan.graph import first_repeat
 
 RESAMPLES = 1000
 FIXED_STOPS = (1, 2, 3, 4)
+PREMATURE_PENALTY = 5.0  # one premature stop in a hundred runs cancels 5% of the waste
 
+Kept = Sequence[Collection[int]]
 Interval = tuple[float, float]
 
 
@@ -22,110 +25,104 @@ Interval = tuple[float, float]
 class Measures:
     """Shares between 0 and 1. A measure is `None` where no run counts towards it."""
 
-    steps_saved: float | None  # Σ(n - s) / Σn
-    waste_removed: float | None  # Σ(n - max(s, c)) / Σ(n - c), over the runs with a c
-    premature: float | None  # the share of the runs with a c where s < c
-    answers_lost: float | None  # the share of the runs with an a where s < a
+    steps_saved: float | None  # steps skipped, of all steps
+    waste_removed: float | None  # needless steps skipped, of those in plans that cover their query
+    premature: float | None  # the share of those plans that lose a needed step
+    answers_lost: float | None  # the share of answered runs that lose a step up to the answer
 
 
 NAMES = tuple(field.name for field in fields(Measures))
 
 
-def kept_steps(scores: Sequence[float], threshold: float) -> int:
-    """Return the length of the first prefix whose score reaches the threshold, else the plan's.
-
-    >>> kept_steps([0.1, 0.9, 0.2], 0.8), kept_steps([0.1], 0.8)
-    (2, 2)
-    """
-    return next((k for k, score in enumerate(scores, 1) if score >= threshold), len(scores) + 1)
+def needed_steps(run: Run) -> frozenset[int]:
+    return (run.needed or frozenset()) - run.unscored
 
 
-def measure(runs: Sequence[Run], kept: Sequence[int]) -> Measures:
-    """Score the cuts."""
-    totals = _fractions(runs, kept).sum(axis=0)
+def needless_steps(run: Run) -> frozenset[int]:
+    every = frozenset(step.number for step in run.steps)
+    return every - run.needed - run.unscored if run.needed else frozenset()
+
+
+def measure(runs: Sequence[Run], kept: Kept) -> Measures:
+    totals = _by_scenario(runs, kept).sum(axis=0)
     return Measures(*(float(part / whole) if whole else None for part, whole in totals))
 
 
+def scenario_scores(runs: Sequence[Run], kept: Kept) -> np.ndarray:
+    """Each scenario's part of `cut_score`."""
+    counts = _by_scenario(runs, kept)
+    shares = counts[..., 0] / np.maximum(counts[..., 1].sum(axis=0), 1)
+    return shares[:, 1] - PREMATURE_PENALTY * shares[:, 2]
+
+
+def cut_score(runs: Sequence[Run], kept: Kept) -> float:
+    """What `compile` maximizes: waste removed, less a heavy price for premature stops."""
+    return float(scenario_scores(runs, kept).sum())
+
+
 def auc(runs: Sequence[Run], scores: Sequence[Sequence[float]]) -> float | None:
-    """Return how often a covering prefix outscores one that does not cover, ties counting half.
+    """How often a needed step outscores a needless one. First steps are too easy to count."""
+    pairs = [
+        (step.number in needed_steps(run), score)
+        for run, row in zip(runs, scores, strict=True)
+        for step, score in zip(run.steps[1:], row[1:], strict=True)
+        if run.needed and step.number not in run.unscored
+    ]
+    both_kinds = len({needed for needed, _ in pairs}) == 2
+    return float(roc_auc_score(*zip(*pairs, strict=True))) if both_kinds else None
 
-    Only prefixes shorter than their plan count, and only labelled runs.
+
+def intervals(runs: Sequence[Run], kept: Kept, minus: Kept | None = None) -> dict[str, Interval]:
+    """A 95% interval for each defined measure, by resampling whole scenarios.
+
+    With `minus`, it is for the difference from those cuts, on the same resampled scenarios.
     """
-    covering: list[float] = []
-    lacking: list[float] = []
-    for run, row in zip(runs, scores, strict=True):
-        if run.label:
-            for k, score in zip(range(1, len(run.steps)), row, strict=False):
-                covers = run.covered_at is not None and k >= run.covered_at
-                (covering if covers else lacking).append(score)
-    if not covering or not lacking:
-        return None
-    lacking.sort()
-    below = np.searchsorted(lacking, covering, "left") + np.searchsorted(lacking, covering, "right")
-    return float(below.mean() / (2 * len(lacking)))
+    counts = _by_scenario(runs, kept)
+    if len(counts) < 2:
+        return {}
+    if minus is not None:
+        counts[..., 0] -= _by_scenario(runs, minus)[..., 0]
+
+    def shares(drawn: np.ndarray) -> np.ndarray:
+        parts, wholes = counts[drawn].sum(axis=0).T
+        return parts / np.maximum(wholes, 1)
+
+    low, high = bootstrap(
+        [np.arange(len(counts))],
+        shares,
+        n_resamples=RESAMPLES,
+        vectorized=False,
+        method="percentile",
+        random_state=0,
+    ).confidence_interval
+    defined = np.flatnonzero(counts[..., 1].sum(axis=0))
+    return {NAMES[index]: (float(low[index]), float(high[index])) for index in defined}
 
 
-def intervals(runs: Sequence[Run], kept: Sequence[int]) -> dict[str, Interval]:
-    """Return a 95% interval for each defined measure, by resampling whole scenarios."""
-    return _middle_95(_resample(runs, kept))
-
-
-def paired_intervals(
-    runs: Sequence[Run], kept_new: Sequence[int], kept_old: Sequence[int]
-) -> dict[str, Interval]:
-    """Return a 95% interval for new minus old, both scored on the same resampled scenarios."""
-    return _middle_95(_resample(runs, kept_new) - _resample(runs, kept_old))
-
-
-def baselines(runs: Sequence[Run]) -> dict[str, list[int]]:
-    """Return the cuts of the rules that need no learning, and of the oracle."""
-    lengths = [len(run.steps) for run in runs]
-    repeats = [first_repeat(run.steps) for run in runs]
+def baselines(runs: Sequence[Run]) -> dict[str, Kept]:
+    """The cuts of the rules that need no learning, and of the oracle."""
+    whole = [range(1, len(run.steps) + 1) for run in runs]
+    repeats = [range(1, first_repeat(run.steps) or len(run.steps) + 1) for run in runs]
     return {
-        "whole plan": lengths,
-        **{f"stop after {k}": [min(k, n) for n in lengths] for k in FIXED_STOPS},
-        "stop at the first repeat": [
-            repeat - 1 if repeat else n for repeat, n in zip(repeats, lengths, strict=True)
-        ],
-        "oracle": [run.covered_at or len(run.steps) for run in runs],
+        "whole plan": whole,
+        **{f"stop after {k}": [steps[:k] for steps in whole] for k in FIXED_STOPS},
+        "stop at the first repeat": repeats,
+        "oracle": [run.needed or steps for run, steps in zip(runs, whole, strict=True)],
     }
 
 
-def _fractions(runs: Sequence[Run], kept: Sequence[int]) -> np.ndarray:
-    """Return each run's part of each measure's numerator and denominator."""
-    rows = []
-    for run, s in zip(runs, kept, strict=True):
-        n, c, a = len(run.steps), run.covered_at, run.answered_at
-        rows.append(
-            [
-                (n - s, n),
-                (n - max(s, c), n - c) if c else (0, 0),
-                (s < c, 1) if c else (0, 0),
-                (s < a, 1) if a else (0, 0),
-            ]
-        )
-    return np.array(rows, dtype=float).reshape(-1, len(NAMES), 2)
-
-
-def _resample(runs: Sequence[Run], kept: Sequence[int]) -> np.ndarray:
-    """Return the measures of each resample, NaN where undefined. The seed makes calls pair up."""
-    scenarios, index = np.unique([run.scenario for run in runs], return_inverse=True)
-    count = len(scenarios)
-    totals = np.zeros((count, len(NAMES), 2))
-    np.add.at(totals, index, _fractions(runs, kept))
-    random = np.random.default_rng(0)
-    draws = (
-        np.bincount(random.integers(count, size=count), minlength=count) for _ in range(RESAMPLES)
-    )
-    sums = np.array([np.tensordot(times, totals, axes=1) for times in draws])
-    with np.errstate(invalid="ignore"):
-        return sums[..., 0] / sums[..., 1]
-
-
-def _middle_95(resampled: np.ndarray) -> dict[str, Interval]:
-    found = {}
-    for name, values in zip(NAMES, resampled.T, strict=True):
-        if not np.isnan(values).all():
-            low, high = np.nanquantile(values, [0.025, 0.975])
-            found[name] = (float(low), float(high))
-    return found
+def _by_scenario(runs: Sequence[Run], kept: Kept) -> np.ndarray:
+    """Each scenario's part of each measure's numerator and denominator."""
+    place = {name: index for index, name in enumerate(sorted({run.scenario for run in runs}))}
+    counts = np.zeros((len(place), len(NAMES), 2))
+    for run, numbers in zip(runs, kept, strict=True):
+        skipped = {step.number for step in run.steps}.difference(numbers)
+        needless = needless_steps(run)
+        up_to_answer = set(range(1, (run.answered_at or 0) + 1))
+        counts[place[run.scenario]] += [
+            (len(skipped), len(run.steps)),
+            (len(skipped & needless), len(needless)),
+            (bool(skipped & needed_steps(run)), bool(run.needed)),
+            (bool(skipped & up_to_answer), bool(up_to_answer)),
+        ]
+    return counts

@@ -6,28 +6,20 @@ from typing import Any
 import dspy
 import numpy as np
 
-from spin_dspy.data.runs import Run
 from spin_dspy.lm.embeddings import embed
-from spin_dspy.modules.drafter import list_problems
-from spin_dspy.optimizers.measures import measure
+from spin_dspy.modules.repairs import list_problems
+from spin_dspy.optimizers.measures import PREMATURE_PENALTY
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Step
 from spin_dspy.plan.text import read_steps
 from spin_dspy.plan.validate import validate
 
-PREMATURE_PENALTY = 5.0  # one premature stop in a hundred runs cancels 5% of the waste
 SAME_TASK = 0.6  # the cosine at which two tasks of one agent count as the same
 MENDED_SHARE = 0.9  # of the score, for a plan that was valid only after mending
 PASS_MARK = 0.7
 
 Grader = Callable[[dspy.Example, dspy.Prediction], tuple[float, str]]
-
-
-def cut_score(runs: Sequence[Run], kept: Sequence[int]) -> float:
-    """What `compile` maximizes: waste removed, less a heavy price for premature stops."""
-    measures = measure(runs, kept)
-    return (measures.waste_removed or 0.0) - PREMATURE_PENALTY * (measures.premature or 0.0)
 
 
 def grade_critic(example: dspy.Example, prediction: dspy.Prediction) -> tuple[float, str]:

@@ -15,6 +15,7 @@ OPTIMIZERS = (*DEFAULT_OPTIMIZERS, "mipro", "gepa", GATE)
 MODULES = ("critic", "planner", "repair", "simulator")
 SIMULATORS = ("model", "nearest", "off")
 DEFAULT_RISK = 0.02
+DEFAULT_CALL_PRICE = 0.01  # in steps: a model call is cheap beside a step in a plant
 DEFAULT_CALLS = 1200
 # These write whole plans or sentences, which takes several times as long as a verdict.
 DEFAULT_WRITING_CALLS = 240
@@ -37,6 +38,13 @@ class Options:
     base: "Spin | None" = None
     hold_out: bool = True
     never_skip: tuple[str, ...] = ()
+    call_price: float = DEFAULT_CALL_PRICE
+
+    @property
+    def simulator_mode(self) -> str:
+        from spin_dspy.lm.capabilities import capabilities  # not for --help: it imports DSPy
+
+        return self.simulator or ("model" if capabilities(self.lm).reliable else "nearest")
 
     @property
     def variants(self) -> list[str]:

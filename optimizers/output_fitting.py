@@ -7,11 +7,11 @@ from sklearn.linear_model import LogisticRegression
 
 from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.data.splits import fold_of
-from spin_dspy.modules.gate.evidence import describe_outputs, looks_like_a_miss
-from spin_dspy.modules.gate.gate import MAX_STEPS
-from spin_dspy.modules.gate.outputs import AnswerScorer
+from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.optimizers.budget import shuffled_by_scenario
-from spin_dspy.optimizers.calibration import lowest_safe_threshold, scenarios_needed
+from spin_dspy.optimizers.calibration import highest_safe_threshold, scenarios_needed
+from spin_dspy.scorers.linear.gate import MAX_STEPS
+from spin_dspy.scorers.linear.outputs import AnswerScorer, describe_outputs
 
 FOLDS = 5
 MOST_RUNS = 500  # outputs are long, and embedding them is the slow part of a compile
@@ -50,13 +50,15 @@ def fit_answer_scorer(
     if any(len(set(y[used])) < 2 for used in without):
         return None
     scorers = [_fit(x[used], y[used]) for used in without]
-    dangers = []
+    too_early = []
     for run, row in calibrating:
         too_soon = _until_answered(run)[:-1]
         scorer = scorers[fold_of(run.scenario, FOLDS)]
-        dangers.append((run.scenario, max(scorer(run.query, too_soon, row)) if too_soon else 0.0))
+        too_early.append(
+            (run.scenario, 1 - max(scorer(run.query, too_soon, row)) if too_soon else 1.0)
+        )
     # Where few answers come late, any threshold is safe, but an answer must still be likely.
-    return _fit(x, y), max(lowest_safe_threshold(dangers, risk), 0.5)
+    return _fit(x, y), max(1 - highest_safe_threshold(too_early, risk) + 1e-9, 0.5)
 
 
 def _calibrating(

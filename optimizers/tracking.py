@@ -16,8 +16,7 @@ from spin_dspy.mlflow_store import (
     store_errors,
 )
 from spin_dspy.optimizers.calls import Call
-from spin_dspy.optimizers.critic_setup import simulator_mode
-from spin_dspy.optimizers.evidence import Row
+from spin_dspy.optimizers.evaluation import Row
 from spin_dspy.optimizers.options import Options
 from spin_dspy.optimizers.report import Compiled, Trial
 
@@ -125,7 +124,7 @@ def tracked(runs: Sequence[Run], options: Options, traces: bool = True) -> Itera
         "risk": options.risk,
         "max_calls": options.budget,
         "gate": options.gate,
-        "simulator": simulator_mode(options),
+        "simulator": options.simulator_mode,
         "data_fingerprint": fingerprint(runs),
         "runs": len(runs),
         "synthetic": synthetic,

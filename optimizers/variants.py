@@ -10,29 +10,32 @@ from typing import Any
 
 import dspy
 
-from spin_dspy.data.prefixes import clip
+from spin_dspy.data.prefixes import clip, prefix_fields
+from spin_dspy.data.runs import Run
 from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.lm.capabilities import capabilities
-from spin_dspy.lm.usage import Usage, metered
+from spin_dspy.lm.exchange import BadReply
+from spin_dspy.lm.usage import Usage, active_meters, metered
+from spin_dspy.modules.critic import Critic, NoLogprobs
 from spin_dspy.modules.prompted import Demo, Prompted
+from spin_dspy.optimizers.budget import SEARCHING, allowance
 from spin_dspy.optimizers.calls import require_health
-from spin_dspy.optimizers.metrics import Grader, with_feedback
-from spin_dspy.optimizers.options import Options
+from spin_dspy.optimizers.examples import prefix_examples
+from spin_dspy.optimizers.metrics import Grader, critic_metric, grade_critic, with_feedback
+from spin_dspy.optimizers.options import ZERO_SHOT, Options
+from spin_dspy.program import Spin
 from spin_dspy.signatures.reflection import ImproveInstructions
 
 DEMOS = 4
 BOOTSTRAPPED = 2
 CANDIDATES = 3
 TRIES = 6  # examples that one round of bootstrapping may try
-SEARCHING = ("bootstrap", "mipro", "gepa")
-SEARCH_SHARE = 0.08
-FEWEST_SEARCH_CALLS = 33
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingSet:
     """What a module learns from. All of it comes from training scenarios."""
 
     student: Prompted
@@ -49,89 +52,111 @@ class Variant:
     module: Prompted
     settings: dict[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)  # of the optimizer itself
-    blind: bool = False  # it gets no simulated outcome
 
 
-def allowance(name: str, options: Options) -> int:
-    """The most calls that an optimizer may make."""
-    if name not in SEARCHING:
-        return 0
-    # Instructions are searched for as well as demos, and that takes more tries.
-    weight = 1 if name == "bootstrap" else 2
-    return weight * max(int(SEARCH_SHARE * options.budget), FEWEST_SEARCH_CALLS)
+def critic_variants(train: list[Run], spin: Spin, options: Options) -> list[Variant]:
+    """The paper's critic as it is, and ours as each optimizer tunes it."""
+    if not options.variants:
+        return []
+    logprobs = _gives_logprobs(train[0])
+    # Another model may lack log-probabilities.
+    teacher = Critic(logprobs=logprobs and not options.teacher)
+    examples = prefix_examples(train, spin.memory)
+    training = TrainingSet(
+        Critic(logprobs=logprobs), teacher, *examples, critic_metric, grade_critic
+    )
+    paper = Variant(ZERO_SHOT, Critic(paper=True, logprobs=logprobs))
+    return [
+        paper if name == ZERO_SHOT else build_variant(name, training, options)
+        for name in options.variants
+    ]
 
 
-def build_variant(name: str, lesson: Lesson, options: Options) -> Variant:
+def _gives_logprobs(run: Run) -> bool:
+    """One trial call. Some providers ignore the request for log-probabilities, some reject it."""
+    try:
+        Critic(logprobs=True)(**prefix_fields(run.query, run.steps, 1))
+    except (NoLogprobs, BadReply):
+        logger.info("The model gives no log-probabilities, so its stated confidence is used")
+        for meter in active_meters():
+            meter.bad_replies.clear()
+        return False
+    return True
+
+
+def build_variant(name: str, training: TrainingSet, options: Options) -> Variant:
     calls = allowance(name, options)
     logger.info("Building the %s variant%s", name, f", with up to {calls} calls" if calls else "")
     with metered(strict=True) as meter:
         try:
             with _quiet():
-                module, settings = _BUILDERS[name](lesson, options, calls)
+                module, settings = _BUILDERS[name](training, options, calls)
         except SpinError:
             raise
         except Exception as error:  # DSPy reports too many errors as a bare Exception
             require_health(meter)
             raise ModelError(f"the {name} optimizer failed: {error}") from error
     require_health(meter)
-    if name in SEARCHING and module.state() == lesson.student.state():
+    if name in SEARCHING and module.state() == training.student.state():
         logger.warning("%s found nothing better than the prompt that it started from", name)
     # Bootstrapped demos lose their scenario, by which they are kept out of its own prompts.
-    scenarios = {example.query: example.scenario for example in lesson.examples}
+    scenarios = {example.query: example.scenario for example in training.examples}
     state = module.state()
     state.demos = [{"scenario": scenarios.get(demo["query"]), **demo} for demo in state.demos]
-    return Variant(name, lesson.student.restored(state), settings, meter.usage)
+    return Variant(name, training.student.restored(state), settings, meter.usage)
 
 
 Built = tuple[Prompted, dict[str, Any]]
 
 
-def _zero_shot(lesson: Lesson, options: Options, calls: int) -> Built:
-    return lesson.student, {}
+def _zero_shot(training: TrainingSet, options: Options, calls: int) -> Built:
+    return training.student, {}
 
 
-def _labeled(lesson: Lesson, options: Options, calls: int) -> Built:
+def _labeled(training: TrainingSet, options: Options, calls: int) -> Built:
     optimizer = dspy.LabeledFewShot(k=DEMOS)
-    return optimizer.compile(lesson.student, trainset=lesson.examples, sample=False), {"k": DEMOS}
+    return optimizer.compile(training.student, trainset=training.examples, sample=False), {
+        "k": DEMOS
+    }
 
 
-def _nearest(lesson: Lesson, options: Options, calls: int) -> Built:
-    settings = {"k": lesson.student.NEIGHBOURS, "pool": len(lesson.pool)}
-    return lesson.student.with_pool(lesson.pool), settings
+def _nearest(training: TrainingSet, options: Options, calls: int) -> Built:
+    settings = {"k": training.student.NEIGHBOURS, "pool": len(training.pool)}
+    return training.student.with_pool(training.pool), settings
 
 
-def _search_sets(lesson: Lesson, scored: int) -> dict[str, list[dspy.Example]]:
+def _search_sets(training: TrainingSet, scored: int) -> dict[str, list[dspy.Example]]:
     """Optimizers score their candidates on training scenarios too: validation stays unseen."""
-    rest = lesson.examples[TRIES:] or lesson.examples
-    return {"trainset": lesson.examples[:TRIES], "valset": rest[: max(scored, 1)]}
+    rest = training.examples[TRIES:] or training.examples
+    return {"trainset": training.examples[:TRIES], "valset": rest[: max(scored, 1)]}
 
 
-def _shared(lesson: Lesson, options: Options) -> dict[str, Any]:
+def _shared(training: TrainingSet, options: Options) -> dict[str, Any]:
     return {
-        "metric": lesson.metric,
+        "metric": training.metric,
         "teacher_settings": {"lm": options.teacher} if options.teacher else {},
         # With more threads, DSPy runs the last slow examples a second time.
         "num_threads": options.threads if capabilities(options.lm).parallel else 1,
     }
 
 
-def _bootstrap(lesson: Lesson, options: Options, calls: int) -> Built:
+def _bootstrap(training: TrainingSet, options: Options, calls: int) -> Built:
     settings = {
         "max_bootstrapped_demos": BOOTSTRAPPED,
         "max_labeled_demos": DEMOS,
         "num_candidate_programs": CANDIDATES,
     }
-    optimizer = dspy.BootstrapFewShotWithRandomSearch(**_shared(lesson, options), **settings)
+    optimizer = dspy.BootstrapFewShotWithRandomSearch(**_shared(training, options), **settings)
     module = optimizer.compile(
-        lesson.student,
-        teacher=lesson.teacher,
+        training.student,
+        teacher=training.teacher,
         restrict=range(CANDIDATES),  # the negative seeds repeat the other variants
-        **_search_sets(lesson, calls // CANDIDATES - TRIES),
+        **_search_sets(training, calls // CANDIDATES - TRIES),
     )
     return module, settings
 
 
-def _mipro(lesson: Lesson, options: Options, calls: int) -> Built:
+def _mipro(training: TrainingSet, options: Options, calls: int) -> Built:
     settings = {
         "max_bootstrapped_demos": BOOTSTRAPPED,
         "max_labeled_demos": DEMOS,
@@ -143,17 +168,17 @@ def _mipro(lesson: Lesson, options: Options, calls: int) -> Built:
         auto=None,
         prompt_model=options.teacher or options.lm,
         task_model=options.lm,
-        **_shared(lesson, options),
+        **_shared(training, options),
         **settings,
     )
     module = optimizer.compile(
-        lesson.student,
-        teacher=lesson.teacher,
+        training.student,
+        teacher=training.teacher,
         num_trials=trials,
         minibatch=False,
         program_aware_proposer=False,
         data_aware_proposer=False,
-        **_search_sets(lesson, (calls - preparing) // (trials + 1)),
+        **_search_sets(training, (calls - preparing) // (trials + 1)),
     )
     return module, {**settings, "num_trials": trials}
 
@@ -174,23 +199,25 @@ def _reflect(
     }
 
 
-def _gepa(lesson: Lesson, options: Options, calls: int) -> Built:
+def _gepa(training: TrainingSet, options: Options, calls: int) -> Built:
     scored = calls // 8
     # GEPA looks at its limit only between rounds, and does not count the reflections.
     settings = {"max_metric_calls": int(0.8 * calls) - scored - 6}
     optimizer = dspy.GEPA(
-        with_feedback(lesson.grade),
+        with_feedback(training.grade),
         reflection_lm=options.teacher or options.lm,
         instruction_proposer=_reflect,
-        num_threads=_shared(lesson, options)["num_threads"],
+        num_threads=_shared(training, options)["num_threads"],
         **settings,
     )
-    examples = lesson.examples
+    examples = training.examples
     trainset = examples[scored:] or examples
-    return optimizer.compile(lesson.student, trainset=trainset, valset=examples[:scored]), settings
+    return optimizer.compile(
+        training.student, trainset=trainset, valset=examples[:scored]
+    ), settings
 
 
-_BUILDERS: dict[str, Callable[[Lesson, Options, int], Built]] = {
+_BUILDERS: dict[str, Callable[[TrainingSet, Options, int], Built]] = {
     "zero-shot": _zero_shot,
     "labeled": _labeled,
     "bootstrap": _bootstrap,

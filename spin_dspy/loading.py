@@ -31,6 +31,6 @@ def load(
             spin.load(download_program(str(path), Path(folder)), memory)
     else:
         spin.load(SHIPPED if path is None else path, memory)
-    if spin.stopper.rule and spin.stopper.rule.risk is None:
+    if spin.origin.variant and spin.rule.risk is None:
         logger.warning("%s: this program is not calibrated, so it promises no risk.", path)
     return spin

@@ -1,38 +1,44 @@
-"""`Spin`: plan, mend, repair, simulate and stop."""
+"""`Spin`: plan, validate and repair, then skip the steps that the query does not need."""
 
 import asyncio
 import copy
 import json
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import dspy
-from pydantic import ValidationError
 
 from spin_dspy.data.shadow import log_shadow
-from spin_dspy.errors import InputError, ModelError
+from spin_dspy.errors import ModelError
+from spin_dspy.execution.answering import Answer, answer_query
 from spin_dspy.files import write_text
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.identity import ModelSource
 from spin_dspy.lm.models import using
-from spin_dspy.modules.drafter import Drafter
+from spin_dspy.memory.store import Memory
+from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.planner import Planner, Repair
+from spin_dspy.modules.repairs import Repairs
 from spin_dspy.modules.settings import Settings
-from spin_dspy.modules.stop_rule import Verdict
-from spin_dspy.modules.stopper import Stopper
+from spin_dspy.modules.simulator import Simulator
 from spin_dspy.plan.agents import Agent, Agents, as_agents
 from spin_dspy.plan.problems import InvalidPlan
-from spin_dspy.plan.steps import Plan
-from spin_dspy.program_file import Origin, parse_program, read_program
-from spin_dspy.program_inputs import Outputs, PlanLike, as_records, as_steps
-from spin_dspy.program_state import restore, snapshot
-from spin_dspy.result import Result, steps_to_keep, warn_of_unknown
-
-if TYPE_CHECKING:
-    from spin_dspy.execution.answering import Answer
+from spin_dspy.plan.steps import Plan, Step
+from spin_dspy.program_inputs import OutputsLike, PlanLike, as_records, as_steps, check_call
+from spin_dspy.result import Result
+from spin_dspy.saving import Origin, parse_program, read_program, restore, snapshot
+from spin_dspy.scorers.cascade import Cascade
+from spin_dspy.scorers.critics import PrefixScorer, Simulation
+from spin_dspy.scorers.linear.band import BandScorer
+from spin_dspy.scorers.linear.outputs import OutputGate, OutputScorer
+from spin_dspy.scorers.outputs import CheckedOutputs
+from spin_dspy.scorers.rule import Rule
+from spin_dspy.selection import Outputs, Scorer, Scores, Selection, Verdict, protected_steps, select
 
 logger = logging.getLogger(__name__)
 
@@ -45,93 +51,163 @@ class Spin(dspy.Module):
 
     def __init__(self, lm: dspy.BaseLM | None = None) -> None:
         super().__init__()
-        self.drafter = Drafter()
-        self.stopper = Stopper()
-        self.settings = Settings()
-        self.agents = as_agents(None)
+        self.planner = Planner()  # query -> plan
+        self.repair = Repair()  # plan and its problems -> plan
+        self.simulator = Simulator()  # steps -> what they would return, with no tool called
+        self.critic: dspy.Module = Critic(paper=True)  # steps -> are they needed?
+        # What compiling adds:
+        self.memory: Memory | None = None  # logged steps, for the simulator
+        self.gate: Scorer | None = None  # scores steps in milliseconds, with no language model
+        self.output_gate: OutputGate | None = None
+        self.rule = Rule()  # who decides, and at what threshold
         self.origin = Origin()
+        self.agents = as_agents(None)
+        self.settings = Settings()
         self.models = ModelSource(lm)
 
     def forward(self, query: str, draft: str | None = None, agents: Agents | None = None) -> Result:
         """Return the steps to execute. Raises `InvalidPlan` once the repairs are used up."""
-        if not isinstance(query, str) or not query.strip():
-            raise InputError("the query must be text, and not empty")
         team = self._team(agents)
-        warn_of_unknown(self.settings.never_skip, team)
+        check_call(query, draft, team, self.settings.never_skip)
+        repairs = Repairs(self.repair, query, team, self.settings.repairs)
         with self.model():
-            plan, repairs = self.drafter(query, team, draft, self.settings.repairs)
-            cut = self.stopper(query, plan.steps, self.settings)
-            if cut.kept == len(plan.steps) and self._replans(own_plan=draft is None):
-                plan, cut = self._replanned(query, team, plan, cut, repairs)
-        keep = steps_to_keep(plan.steps, cut.kept, self.settings.never_skip)
+            # 1. Plan, unless the caller has brought a draft.
+            text = self.planner(query, team).plan if draft is None else draft
+            # 2. Validate it as a DAG, and repair what rules cannot mend.
+            plan = repairs.until_valid(text)
+            # 3. Simulate and criticise, or ask the gate, and skip what is not needed.
+            selection = self.cut(query, plan.steps)
+            # 4. If the critic accepts not even the whole plan, it goes back to repair.
+            if len(selection.needed) == len(plan.steps) and self._replans(own_plan=draft is None):
+                plan, selection = self._replan(query, plan, selection, repairs)
+        return Result.of(plan, selection, self._shadowed(query, plan, selection))
+
+    def cut(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Selection:
+        """Score each step of a valid plan, and keep those that reach the threshold."""
+        rule = self.rule_in_force()
+        if self.settings.criticise:
+            scores = self._scorer(rule, on_outputs=bool(outputs))(query, steps, outputs)
+        else:
+            scores = Scores([1.0] * len(steps), "critic", verdicts=[])
+        return select(steps, scores, rule.threshold, self.settings.never_skip)
+
+    def rule_in_force(self) -> Rule:
+        """A threshold that was calibrated behind a gate says nothing of the critic alone."""
+        return Rule() if self.gate and not self.settings.use_gate else self.rule
+
+    def _scorer(self, rule: Rule, on_outputs: bool) -> Scorer:
+        gate = None if rule.decider == "critic" else self.gate
+        critic = PrefixScorer(self.critic, Simulation(self.simulator, self.memory, self.settings))
+        scorer: Scorer
+        if gate and self.output_gate and on_outputs:
+            return OutputScorer(gate, self.output_gate)
+        if rule.version1 and rule.decider != "gate":
+            scorer = BandScorer(rule.version1, gate, critic)
+        elif gate is None:
+            scorer = replace(critic, threshold=rule.threshold)
+        else:
+            scorer = gate if rule.decider == "gate" else Cascade(gate, critic, rule.low, rule.high)
+        return CheckedOutputs(scorer)
+
+    def _replans(self, own_plan: bool) -> bool:
+        if self.settings.replan is not None:
+            return self.settings.replan and self.settings.criticise
+        # Don't replan a user's draft behind a gate: it costs model calls.
+        wanted = own_plan or self.rule_in_force().decider == "critic"
+        return wanted and self.asks_critic() and capabilities().reliable
+
+    def _replan(
+        self, query: str, first: Plan, first_cut: Selection, repairs: Repairs
+    ) -> tuple[Plan, Selection]:
+        """Rewrite the plan until the critic accepts it. If it never does, the first plan stands."""
+        critic = PrefixScorer(self.critic, Simulation(self.simulator, self.memory, self.settings))
+        plan, selection = first, first_cut
+        while selection.scores.by != "failure":
+            if len(selection.needed) < len(plan.steps):
+                return plan, selection
+            verdict, _ = critic.judge(query, plan.steps, len(plan.steps))
+            selection = selection.with_verdict(verdict)
+            first_cut = selection if plan is first else first_cut
+            if verdict.can_answer_now:
+                return plan, selection
+            if verdict.by == "failure" or not repairs.left:
+                break
+            feedback = f"Even the whole plan would not answer the query. {verdict.rationale}"
+            try:
+                plan = repairs.revise(plan, feedback)
+            except (InvalidPlan, ModelError) as error:
+                logger.warning("Replanning failed, so the first plan stands: %s", error)
+                break
+            selection = self.cut(query, plan.steps)
+        return first, first_cut
+
+    def _shadowed(self, query: str, plan: Plan, selection: Selection) -> bool:
         # Not the global generator, which optimizers and users seed.
-        shadowed = random.SystemRandom().random() < self.settings.shadow
-        if shadowed:
-            log_shadow(Path(self.settings.shadow_log), query, plan.steps, cut.kept)
-            keep = {step.number for step in plan.steps}
-        return Result.of(plan, keep, cut.verdicts, shadowed)
+        if shadowed := random.SystemRandom().random() < self.settings.shadow:
+            log_shadow(Path(self.settings.shadow_log), query, plan.steps, max(selection.needed))
+        return shadowed
 
     async def aforward(
         self, query: str, draft: str | None = None, agents: Agents | None = None
     ) -> Result:
         return await asyncio.to_thread(self.forward, query, draft, agents)
 
-    def run(self, query: str, agents: Agents, **options: Any) -> "Answer":
-        """Plan and execute, stopping on real outputs. docs/execution.md lists the options."""
-        from spin_dspy.execution.answering import answer_query
+    # Deciding on real outputs
 
+    def run(self, query: str, agents: Agents, **options: Any) -> Answer:
+        """Plan and execute, stopping on real outputs. docs/execution.md lists the options."""
         return answer_query(self, query, agents, **options)
 
-    def should_stop(self, query: str, plan: PlanLike, outputs: Outputs) -> bool:
+    def should_stop(self, query: str, plan: PlanLike, outputs: OutputsLike) -> bool:
         """For your own executor: given the outputs so far, can the rest of the plan be dropped?"""
         steps = as_steps(plan)
         records = as_records(steps, outputs)
-        owed = steps_to_keep(steps, 0, self.settings.never_skip) - {r.number for r in records}
-        # A result was drawn for shadow mode once; a bare plan can only follow an all-in setting.
+        owed = protected_steps(steps, self.settings.never_skip) - {r.number for r in records}
+        # A plain Plan has no shadow flag, so it counts as shadowed only if shadow is 1.
         shadowed = plan.shadowed if isinstance(plan, Result) else self.settings.shadow == 1
         return not owed and not shadowed and self.review(query, steps, records).stop
 
-    def review(self, query: str, plan: PlanLike, outputs: Outputs) -> Verdict:
+    def review(self, query: str, plan: PlanLike, outputs: OutputsLike) -> Verdict:
         """The verdict on real outputs that `should_stop` acts on, with its reason."""
         steps = as_steps(plan)
+        if not (records := as_records(steps, outputs)) or not self.settings.criticise:
+            return Verdict(len(records), False, "gate", "nothing to judge yet")
         with self.model():
-            return self.stopper.review(query, steps, as_records(steps, outputs), self.settings)
+            return self.cut(query, steps, records).verdict_after({r.number for r in records})
 
-    def should_go_on(self, query: str, plan: PlanLike, outputs: Outputs) -> bool:
+    def should_go_on(self, query: str, plan: PlanLike, outputs: OutputsLike) -> bool:
         """Once the kept steps are done: could the skipped ones still help?"""
         steps = as_steps(plan)
         records = as_records(steps, outputs)
         with self.model():
-            return self.stopper.worth_continuing(query, steps, records, self.settings)
+            return not self.cut(query, steps, records).needed <= {r.number for r in records}
 
     def write_plan(self, query: str, agents: Agents | None = None) -> Plan:
         """A valid plan, uncut."""
-        with self.model():
-            return self.drafter(query, self._team(agents), None, self.settings.repairs)[0]
+        return self.with_settings(criticise=False, shadow=0)(query=query, agents=agents).plan
 
     def revise_plan(self, query: str, agents: Agents | None, plan: Plan, feedback: str) -> Plan:
         """A valid plan that repair wrote from `plan` and the feedback."""
+        repairs = Repairs(self.repair, query, self._team(agents), max(self.settings.repairs, 1))
         with self.model():
-            repairs = max(self.settings.repairs, 1)
-            return self.drafter.revise(query, self._team(agents), plan, feedback, repairs)[0]
+            return repairs.revise(plan, feedback)
+
+    # Settings, the model and the file
 
     def with_settings(self, **changes: Any) -> Self:
         """A program with other settings, which shares everything learned with this one."""
-        if isinstance(changes.get("shadow_log"), Path):
-            changes["shadow_log"] = str(changes["shadow_log"])
         program = copy.copy(self)
-        try:
-            program.settings = Settings(**{**self.settings.model_dump(), **changes})
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"setting {first['loc'][0]}: {first['msg']}") from error
+        program.settings = self.settings.changed(**changes)
         return program
+
+    def asks_critic(self) -> bool:
+        return self.settings.criticise and self.rule_in_force().decider != "gate"
 
     @contextmanager
     def model(self) -> Iterator[None]:
         """Run DSPy modules on this program's model."""
         lm = self.models.resolve(self.origin.model)
-        if self.stopper.rule and self.stopper.asks_critic(self.settings):
+        if self.rule.risk and self.asks_critic():
             self.models.warn_if_other(lm, self.origin.model)
         with using(lm):
             yield
@@ -150,40 +226,3 @@ class Spin(dspy.Module):
 
     def _team(self, agents: Agents | None) -> list[Agent]:
         return self.agents if agents is None else as_agents(agents)
-
-    def _replans(self, own_plan: bool) -> bool:
-        if self.settings.replan is not None:
-            return self.settings.replan and self.settings.criticise
-        # The embedded model's yes and no mean nothing, and a gate is there to spare a draft calls.
-        return (
-            self.stopper.asks_critic(self.settings)
-            and capabilities().reliable
-            and (own_plan or not self.stopper.gated(self.settings))
-        )
-
-    def _replanned(
-        self, query: str, team: list[Agent], plan: Plan, cut: dspy.Prediction, repairs: int
-    ) -> tuple[Plan, dspy.Prediction]:
-        """Have repair rewrite a plan that the critic finds insufficient even when whole.
-
-        If no rewrite is accepted either, the first plan stands.
-        """
-        candidate, judged = plan, cut
-        while not any(verdict.by == "failure" for verdict in judged.verdicts):
-            whole = len(candidate.steps)
-            if judged.kept < whole:
-                return candidate, judged
-            verdict = self.stopper.consult(query, candidate.steps, whole, self.settings)
-            judged.verdicts.append(verdict)
-            if verdict.can_answer_now:
-                return candidate, judged
-            if verdict.by == "failure" or not repairs:
-                break
-            feedback = f"Even the whole plan would not answer the query. {verdict.rationale}"
-            try:
-                candidate, repairs = self.drafter.revise(query, team, candidate, feedback, repairs)
-            except (InvalidPlan, ModelError) as error:
-                logger.warning("Replanning failed, so the first plan stands: %s", error)
-                break
-            judged = self.stopper(query, candidate.steps, self.settings)
-        return plan, cut

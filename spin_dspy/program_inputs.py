@@ -1,18 +1,33 @@
-"""The forms in which a user's own executor may hand over a plan and its outputs."""
+"""Checking what callers hand to a program: a query, agents, a plan and its outputs."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError
 from spin_dspy.execution.records import ENDED, LiveRecord, as_text
+from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import read_steps
 from spin_dspy.result import Result
 
 PlanLike = Result | Plan | Sequence[Step] | str
-Outputs = Mapping[Any, Any] | Sequence[Any]
+OutputsLike = Mapping[Any, Any] | Sequence[Any]
+
+
+def check_call(
+    query: str, draft: str | None, agents: Sequence[Agent], never_skip: Collection[str]
+) -> None:
+    if not isinstance(query, str) or not query.strip():
+        raise InputError("the query must be text, and not empty")
+    if not isinstance(draft, str | None):
+        raise InputError(f"the draft must be a plan's text, not a {type(draft).__name__}")
+    known = {agent.name.casefold() for agent in agents}
+    for name in never_skip:
+        if name.strip().casefold() not in known:
+            warnings.warn(f"never_skip names {name!r}, which is none of the agents", stacklevel=2)
 
 
 def as_steps(plan: PlanLike) -> list[Step]:
@@ -24,7 +39,7 @@ def as_steps(plan: PlanLike) -> list[Step]:
     return list(steps)
 
 
-def as_records(steps: Sequence[Step], outputs: Outputs) -> list[StepRecord]:
+def as_records(steps: Sequence[Step], outputs: OutputsLike) -> list[StepRecord]:
     """`outputs` is a list in the plan's order, or a mapping by number. None is unfinished."""
     if isinstance(outputs, str):
         raise InputError("outputs must be a list with one item a step, or a dict by step number")

@@ -1,30 +1,12 @@
 """What a call to the program returns."""
 
-import warnings
-from collections.abc import Collection, Sequence
-
 import dspy
 
-from spin_dspy.modules.stop_rule import Verdict
-from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.draw import mermaid, svg
-from spin_dspy.plan.graph import ancestors, renumber
+from spin_dspy.plan.graph import renumber
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import render
-
-
-def steps_to_keep(steps: Sequence[Step], kept: int, never_skip: Collection[str]) -> set[int]:
-    """The first `kept` steps, and those of `never_skip` agents with what they depend on."""
-    names = {name.strip().casefold() for name in never_skip}
-    protected = {step.number for step in steps if step.agent.casefold() in names}
-    return {*range(1, kept + 1), *protected, *ancestors(steps, protected)}
-
-
-def warn_of_unknown(never_skip: Collection[str], agents: Sequence[Agent]) -> None:
-    known = {agent.name.casefold() for agent in agents}
-    for name in never_skip:
-        if name.strip().casefold() not in known:
-            warnings.warn(f"never_skip names {name!r}, which is none of the agents", stacklevel=2)
+from spin_dspy.selection import Selection, Verdict
 
 
 class Result(dspy.Prediction):
@@ -33,20 +15,21 @@ class Result(dspy.Prediction):
     plan: Plan
     steps: list[Step]
     skipped: list[Step]
+    reasons: dict[int, str]  # why each skipped step is skipped
     verdicts: list[Verdict]
     text: str
     shadowed: bool
 
     @classmethod
-    def of(
-        cls, plan: Plan, keep: Collection[int], verdicts: list[Verdict], shadowed: bool
-    ) -> "Result":
-        steps = [step for step in plan.steps if step.number in keep]
+    def of(cls, plan: Plan, selection: Selection, shadowed: bool) -> "Result":
+        skipped = [] if shadowed else selection.skipped
+        steps = [step for step in plan.steps if step.number not in skipped]
         return cls(
             plan=plan,
             steps=steps,
-            skipped=[step for step in plan.steps if step.number not in keep],
-            verdicts=verdicts,
+            skipped=[step for step in plan.steps if step.number in skipped],
+            reasons={number: selection.reason(number) for number in skipped},
+            verdicts=selection.verdicts,
             text=render(plan.model_copy(update={"steps": renumber(steps)})),
             shadowed=shadowed,
         )

@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(items):
 def scratch_folder(tmp_path, monkeypatch):
     """Commands write to the working folder, so each test gets its own."""
     monkeypatch.chdir(tmp_path)
+    yield
+    os.environ.pop("MLFLOW_TRACKING_URI", None)  # MLflow exports the store that it was last given
 
 
 @pytest.fixture(scope="session")

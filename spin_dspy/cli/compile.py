@@ -22,7 +22,6 @@ from spin_dspy.optimizers.options import (
     DEFAULT_OPTIMIZERS,
     DEFAULT_RISK,
     DEFAULT_WRITING_CALLS,
-    GATE,
     MODULES,
     OPTIMIZERS,
     SIMULATORS,
@@ -114,7 +113,7 @@ def _options(arguments: argparse.Namespace) -> Options:
 
 
 def _dry_run(runs: "list[Run]", options: Options, as_json: bool) -> int:
-    from spin_dspy.optimizers.compile import estimate
+    from spin_dspy.optimizers.jobs import estimate
 
     cost = estimate(runs, options)
     if as_json:
@@ -132,8 +131,8 @@ def compile_and_track(
     runs: "list[Run]", options: Options, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     from spin_dspy.loading import load
-    from spin_dspy.optimizers.compile import compile_program, estimate
     from spin_dspy.optimizers.evaluation import against_baseline
+    from spin_dspy.optimizers.jobs import compile_program, estimate
     from spin_dspy.optimizers.tracking import tracked
 
     # All that can be refused is refused before a call is paid for.
@@ -200,11 +199,6 @@ def _rule_text(summary: dict[str, Any]) -> str:
         return ""
     rule = summary["rule"]
     text = f"At risk {rule['risk']:g}, "
-    if rule["threshold"] > 1:
+    if not rule["threshold"]:
         return text + "no stop is safe, so this program keeps every step."
-    text += f"the threshold is {rule['threshold']:.3f}."
-    if (rule["low"], rule["high"]) == (0, 1) or summary["chosen"] == GATE:
-        return text
-    if rule["low"] == rule["high"]:
-        return text + " No critic clearly beat the gate on validation, so the gate decides alone."
-    return text + f" The critic decides gate scores from {rule['low']:.3f} to {rule['high']:.3f}."
+    return text + f"the {rule['decider']} decides, with a threshold of {rule['threshold']:.3f}."

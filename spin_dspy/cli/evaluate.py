@@ -23,8 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.loading import load
-    from spin_dspy.optimizers.evaluation import cut_runs, labelled_runs, uncut, unseen_by
-    from spin_dspy.optimizers.evidence import gather
+    from spin_dspy.optimizers.evaluation import cut_runs, gather, labelled_runs, uncut, unseen_by
 
     spin = load(arguments.program, model_from(arguments))
     labelled = labelled_runs(runs_from(arguments))

@@ -8,9 +8,9 @@ import dspy
 
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.modules.settings import Settings
-from spin_dspy.modules.stop_rule import Verdict
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import Plan
+from spin_dspy.selection import Verdict
 
 
 class Program(Protocol):

@@ -12,10 +12,10 @@ from spin_dspy.execution.journal import Journal
 from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
-from spin_dspy.modules.gate.evidence import looks_like_a_miss
-from spin_dspy.modules.stop_rule import Verdict
+from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.plan.graph import ancestors
 from spin_dspy.plan.steps import Step
+from spin_dspy.selection import Verdict
 
 COVERED = "the earlier steps cover the query"
 NO_HELP = "it was cut from the plan, and would not make up for the failure"

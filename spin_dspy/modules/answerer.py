@@ -9,7 +9,7 @@ import dspy
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
-from spin_dspy.modules.gate.evidence import looks_like_a_miss
+from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.signatures.running import WriteAnswer
 
 logger = logging.getLogger(__name__)

@@ -29,8 +29,8 @@ class Critic(Prompted):
     """Gives `can_answer_now` and its `probability`.
 
     The paper's critic does not see the steps to come, and its stop rule also reads `status`.
-    Without `logprobs`, the probability comes from the confidence that the model states. Without
-    `explain`, the embedded model stops writing once it has given its answer.
+    Without `logprobs`, the probability comes from the confidence that the model states. While it is
+    being scored, a model that can do so stops writing once it has given its answer.
     """
 
     NEIGHBOURS = 4
@@ -39,7 +39,6 @@ class Critic(Prompted):
         super().__init__(PaperCritique if paper else Critique)
         self.paper = paper
         self.logprobs = logprobs
-        self.explain = True
 
     @classmethod
     def locate(cls, demos: Sequence[Demo]) -> np.ndarray:
@@ -66,7 +65,8 @@ class Critic(Prompted):
         if not self.paper:
             inputs["steps_to_come"] = steps_to_come
         needed = ["status", "can_answer_now"] if self.paper else ["can_answer_now"]
-        needed += ["confidence"] * (not self.logprobs) + ["status", "rationale"] * self.explain
+        needed += ["confidence"] * (not self.logprobs)
+        needed += ["status", "rationale"] * (not dspy.settings.get("spin_brief"))
         config = {
             "needed_fields": [name for name in self.predict.signature.fields if name in needed],
             **(LOGPROB_OPTIONS if self.logprobs else {}),

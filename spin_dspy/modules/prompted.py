@@ -75,6 +75,7 @@ class Prompted(dspy.Module):
         self, inputs: Demo, scenario: str | None, fits: Callable[[Demo], bool] = lambda demo: True
     ) -> list[Demo]:
         """While compiling, `scenario` keeps a run's own answers out of its prompt."""
+        scenario = scenario or dspy.settings.get("spin_scenario")
 
         def allowed(demo: Demo) -> bool:
             return (scenario is None or demo.get("scenario") != scenario) and fits(demo)

@@ -1,6 +1,11 @@
 """What a program does, apart from what it learned. Each ablation is a setting."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from spin_dspy.errors import InputError, first_fault
 
 
 class Settings(BaseModel):
@@ -16,3 +21,11 @@ class Settings(BaseModel):
     never_skip: list[str] = []
     shadow: float = Field(default=0.0, ge=0, le=1)  # the share of calls that keep every step
     shadow_log: str = ".spin-dspy/shadow.jsonl"
+
+    def changed(self, **changes: Any) -> "Settings":
+        if isinstance(changes.get("shadow_log"), Path):
+            changes["shadow_log"] = str(changes["shadow_log"])
+        try:
+            return Settings(**{**self.model_dump(), **changes})
+        except ValidationError as error:
+            raise InputError(f"setting {first_fault(error)}") from error

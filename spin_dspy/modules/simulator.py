@@ -15,6 +15,7 @@ STAND_IN_CHARACTERS = 80
 
 
 def recall(memory: Memory | None, step: Step, scenario: str | None = None) -> list[LoggedStep]:
+    scenario = scenario or dspy.settings.get("spin_scenario")
     return memory.nearest(step.task, step.agent, SIMILAR_STEPS, scenario) if memory else []
 
 

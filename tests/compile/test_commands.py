@@ -10,6 +10,8 @@ from spin_dspy.data.sample import SAMPLE
 from support.critics import ORDERS, answering, knows_the_sample
 from support.loopback import model_server
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mlflow_store")]
+
 TWO = ("--optimizer", "zero-shot", "--optimizer", "nearest", "--max-calls", "120")
 
 
@@ -64,7 +66,7 @@ def test_promotion_and_rollback_by_alias_and_a_baseline(cli):
     assert spin_dspy.load(f"runs:/{new['run_id']}").settings.never_skip == [ORDERS]
     for version, risk in (("2", 0.2), ("1", 0.02)):
         mlflow.MlflowClient().set_registered_model_alias("spin-dspy", "live", version)
-        assert spin_dspy.load("models:/spin-dspy@live").stopper.rule.risk == risk
+        assert spin_dspy.load("models:/spin-dspy@live").rule.risk == risk
     assert spin_dspy.load(old["registered"]).dump_state() == spin_dspy.load("old.json").dump_state()
     with pytest.raises(spin_dspy.InputError, match="MLflow"):
         spin_dspy.load("models:/spin-dspy@nothing")
@@ -85,7 +87,7 @@ def test_a_dry_run_calls_nothing_and_writes_nothing(compile_on, server):
     _, estimate, _ = compile_on(server, "--dry-run")
     assert estimate["tokens_sent"] > estimate["calls"] > 0
     assert not server.requests
-    assert [path.name for path in Path().iterdir() if path.name != "cache"] == []
+    assert [path.name for path in Path().iterdir() if path.name != "cache"] == ["mlflow.db"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +101,7 @@ def test_a_dry_run_calls_nothing_and_writes_nothing(compile_on, server):
     ],
 )
 def test_mistakes_get_a_message(cli, arguments, cause):
+    Path("mlflow.db").unlink()
     status, _, notes = cli(*arguments)
     assert status == 2
     assert cause in notes

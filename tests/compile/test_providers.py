@@ -11,6 +11,8 @@ from spin_dspy.data.splits import split
 from support.critics import answering, draft_of, knows_the_sample, sample_runs
 from support.loopback import model_server
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mlflow_store")]
+
 KNOWING = answering(knows_the_sample)
 QUICK = ("--no-gate", "--optimizer", "labeled", "--simulator", "nearest", "--max-calls", "150")
 
@@ -32,7 +34,7 @@ def test_compile_save_load_and_cut_in_a_new_process(compile_on, logprobs):
         command = [sys.executable, "-c", script, run.query, draft_of(run)]
         cut = subprocess.run(command, capture_output=True, text=True, check=True)
     assert int(cut.stdout) == run.covered_at
-    assert spin_dspy.load("spin.json").stopper.critic.logprobs == (logprobs == "given")
+    assert spin_dspy.load("spin.json").critic.logprobs == (logprobs == "given")
 
 
 @pytest.mark.parametrize("optimizer", ["labeled", "bootstrap", "gepa"])

@@ -4,7 +4,7 @@ import pytest
 
 from spin_dspy import Agent, Spin
 from spin_dspy.data.readers.journal import read_history, read_journal
-from spin_dspy.modules.stop_rule import Verdict
+from spin_dspy.selection import Verdict
 from support.execution import replies, states, steps_of, text_of
 from support.models import scripted
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from spin_dspy.modules.gate.gate import Gate
-from spin_dspy.optimizers.measures import kept_steps
+from spin_dspy.scorers.linear.gate import Gate
+from spin_dspy.selection import select
 from support.gate_runs import plant_run, record
 
 SOUP = [record(1, "Find a recipe for leek soup"), record(2, "Write a shopping list")]
@@ -17,7 +17,7 @@ SOUP = [record(1, "Find a recipe for leek soup"), record(2, "Write a shopping li
 @pytest.mark.parametrize("covered_at", [1, 2, 3])
 def test_the_same_plan_is_cut_by_what_the_query_asks_of_a_new_asset(gate, covered_at):
     run = plant_run("feed valve", "speed", covered_at)
-    assert kept_steps(gate.scores(run.query, run.steps), 0.5) == covered_at
+    assert len(select(run.steps, gate(run.query, run.steps), 0.5).kept) == covered_at
     assert gate.unfamiliar(run.query, run.steps) is None
 
 
@@ -25,7 +25,7 @@ def test_other_agent_names_alone_do_not_make_a_plan_unfamiliar(gate):
     run = plant_run("feed pump", "speed", 2)
     steps = [record(step.number, step.task, agent=f"mine {step.number}") for step in run.steps]
     assert gate.unfamiliar(run.query, steps) is None
-    assert kept_steps(gate.scores(run.query, steps), 0.5) == 2
+    assert len(select(steps, gate(run.query, steps), 0.5).kept) == 2
 
 
 def test_another_subject_is_unfamiliar(gate):
@@ -66,7 +66,12 @@ def test_any_text_gives_rising_probabilities(gate, query, tasks):
     scores = gate.scores(query, steps)
     assert len(scores) == max(len(steps) - 1, 0)
     assert [0, *scores, 1] == sorted([0, *scores, 1])
-    assert gate.unfamiliar(query, steps) != ""
+    if len(steps) > 1:
+        judged = gate(query, steps)
+        assert judged.abstained == (gate.unfamiliar(query, steps) is not None)
+        assert judged.needed == (
+            [1] * len(steps) if judged.abstained else [1, *(1 - s for s in scores)]
+        )
 
 
 def test_saved_gates_hold_numbers_only_and_score_the_same(gate, output_gate):

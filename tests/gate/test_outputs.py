@@ -1,6 +1,8 @@
 import pytest
 
-from spin_dspy.modules.gate.evidence import looks_like_a_miss
+from spin_dspy.modules.misses import looks_like_a_miss
+from spin_dspy.program import Spin
+from spin_dspy.scorers.rule import Rule
 from support.gate_runs import APOLOGY, plant_run, record
 
 MISSES = [
@@ -18,6 +20,23 @@ MISSES = [
     {"output": "96 readings", "state": "skipped"},
     {"output": "The readings", "expected_output": "The readings", "tool": "none"},
 ]
+
+
+@pytest.fixture
+def spin(gate, output_gate):
+    spin = Spin()
+    spin.gate, spin.output_gate, spin.rule = gate, output_gate, Rule(decider="gate", threshold=0.4)
+    return spin
+
+
+@pytest.fixture
+def review(spin):
+    return spin.review
+
+
+@pytest.fixture
+def goes_on(spin):
+    return spin.should_go_on
 
 
 @pytest.fixture
@@ -50,69 +69,66 @@ def test_bad_news_is_not_a_miss(output):
 
 
 @pytest.mark.parametrize("miss", MISSES)
-def test_a_miss_is_never_taken_for_an_answer(gate, output_gate, run, miss):
+def test_a_miss_is_never_taken_for_an_answer(review, goes_on, run, miss):
     missed = ended(run.steps[0], **miss)
     assert looks_like_a_miss(missed)
-    assert output_gate.judge(gate, run.query, run.steps, [missed]).probability == 0
+    assert review(run.query, run.steps, [missed]).probability in (0, None)
+    assert "answer the query" not in review(run.query, run.steps, [missed]).rationale
 
 
 @pytest.mark.parametrize("covered_at", [1, 2, 3])
-def test_it_stops_when_the_answer_arrives_and_not_before(gate, output_gate, covered_at):
+def test_it_stops_when_the_answer_arrives_and_not_before(review, goes_on, covered_at):
     run = plant_run("feed valve", "speed", covered_at)
-    judged = [
-        output_gate.judge(gate, run.query, run.steps, run.steps[:k]) for k in range(covered_at + 1)
-    ]
+    judged = [review(run.query, run.steps, run.steps[:k]) for k in range(covered_at + 1)]
     assert [each.stop for each in judged] == [False] * covered_at + [True]
     assert judged[-1].probability > 0.5
-    assert not output_gate.worth_continuing(gate, run.query, run.steps, run.steps[:covered_at])
+    assert not goes_on(run.query, run.steps, run.steps[:covered_at])
 
 
-def test_it_gives_up_where_the_later_steps_build_on_a_miss(gate, output_gate, run):
-    seen = (gate, run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
-    stop, _, reason = output_gate.judge(*seen)
+def test_it_gives_up_where_the_later_steps_build_on_a_miss(review, goes_on, run):
+    seen = (run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
+    stop, reason = review(*seen).stop, review(*seen).rationale
     assert stop
     assert "no later step can make up" in reason
-    assert not output_gate.worth_continuing(*seen)
+    assert not goes_on(*seen)
 
 
-def test_it_never_stops_on_an_error_which_the_caller_may_retry(gate, output_gate, run):
+def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, goes_on, run):
     failed = ended(run.steps[0], error="connection refused")
-    assert not output_gate.judge(gate, run.query, run.steps, [failed]).stop
+    assert not review(run.query, run.steps, [failed]).stop
 
 
-def test_it_goes_on_as_far_as_a_step_that_tries_again(gate, output_gate, run, with_retry):
-    records = [ended(step, output=APOLOGY) for step in with_retry]
-    goes_on = [
-        output_gate.worth_continuing(gate, run.query, with_retry, records[:k]) for k in (1, 2, 3)
-    ]
-    assert goes_on == [True, True, False]
-    assert not output_gate.judge(gate, run.query, with_retry, records[:1]).stop
+def test_it_goes_on_as_far_as_a_step_that_tries_again(spin, review, goes_on, run, with_retry):
+    records = [ended(step, output=APOLOGY, state="done") for step in with_retry]
+    went_on = [goes_on(run.query, with_retry, records[:k]) for k in (1, 2, 3)]
+    assert went_on == [True, True, False]
+    assert not review(run.query, with_retry, records[:1]).stop
 
 
-def test_a_second_try_is_not_run_after_a_success(gate, output_gate, run, with_retry):
-    assert not output_gate.worth_continuing(gate, run.query, with_retry, run.steps[:1])
+def test_a_second_try_is_not_run_after_a_success(spin, goes_on, run, with_retry):
+    assert not goes_on(run.query, with_retry, run.steps[:1])
 
 
-def test_steps_that_finish_out_of_order_count_from_the_first(gate, output_gate):
+def test_steps_that_finish_out_of_order_count_from_the_first(review, goes_on):
     run = plant_run("feed valve", "speed", 2)
     first, second, _ = run.steps
-    assert not output_gate.judge(gate, run.query, run.steps, [second]).stop
+    assert not review(run.query, run.steps, [second]).stop
     running = ended(first, state="running")
-    assert not output_gate.judge(gate, run.query, run.steps, [running, second]).stop
-    assert output_gate.judge(gate, run.query, run.steps, [second, first]).stop
+    assert not review(run.query, run.steps, [running, second]).stop
+    assert review(run.query, run.steps, [second, first]).stop
 
 
-def test_an_unfamiliar_run_always_goes_on(gate, output_gate):
+def test_an_unfamiliar_run_always_goes_on(review, goes_on):
     steps = [record(1, "Find a recipe for soup", "Boil two leeks."), record(2, "Write a list")]
-    seen = (gate, "Find a recipe for soup", steps, steps[:1])
-    stop, _, reason = output_gate.judge(*seen)
+    seen = ("Find a recipe for soup", steps, steps[:1])
+    stop, reason = review(*seen).stop, review(*seen).rationale
     assert not stop
     assert "unfamiliar" in reason
-    assert output_gate.worth_continuing(*seen)
+    assert goes_on(*seen)
 
 
-def test_a_huge_output_is_judged_by_its_start(gate, output_gate, run):
+def test_a_huge_output_is_judged_by_its_start(review, goes_on, run):
     start = run.steps[0].output + " 4.2" * 200
     short, huge = ([ended(run.steps[0], output=start + " 4.2" * more)] for more in (0, 5_000_000))
-    judged = output_gate.judge(gate, run.query, run.steps, huge)
-    assert judged == output_gate.judge(gate, run.query, run.steps, short)
+    judged = review(run.query, run.steps, huge)
+    assert judged == review(run.query, run.steps, short)

@@ -16,10 +16,14 @@ from spin_dspy.optimizers.measures import auc
 from support.gate_runs import bare_run, plant_run, plant_runs
 
 
+def as_needed(scored):
+    return [[1, *(1 - covers for covers in each.scores)] for each in scored]
+
+
 def test_out_of_fold_scores_come_in_order_and_rank_well(scored):
     runs = plant_runs()
     assert [each.run for each in scored] == runs
-    assert auc(runs, [each.scores for each in scored]) > 0.95
+    assert auc(runs, as_needed(scored)) > 0.95
 
 
 def test_nothing_of_a_held_out_scenario_reaches_the_gate():
@@ -89,8 +93,8 @@ def test_on_real_plans_the_gate_ranks_new_scenarios_and_knows_a_new_domain(share
     gate = GateTrainer([run for run in runs if fold_of(run.scenario, 3)]).fit()
     new = [score(gate, run) for run in runs if not fold_of(run.scenario, 3)]
     new_runs = [each.run for each in new]
-    by_position = auc(new_runs, [range(1, len(run.steps)) for run in new_runs])
-    assert auc(new_runs, [each.scores for each in new]) > by_position + 0.15
+    by_position = auc(new_runs, [range(len(run.steps), 0, -1) for run in new_runs])
+    assert auc(new_runs, as_needed(new)) > by_position + 0.15
     assert sum(each.unfamiliar for each in new) <= 0.1 * len(new)
     transformers = read_logs(shared / "smartgrid" / "plan_execute").runs
     assert sum(score(gate, run).unfamiliar for run in transformers) >= 0.8 * len(transformers)

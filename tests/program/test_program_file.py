@@ -14,14 +14,14 @@ from support.critics import draft_of, plan_text
 UNFAMILIAR = "Which sonnets of the collection rhyme with orange?"
 
 
-def test_the_shipped_program_cuts_real_plans_with_no_model(shared):
-    runs = read_logs([shared / "assetopsbench/plan/[BASE]Model_22"]).runs
-    padded = [run for run in runs if len(run.steps) > (run.covered_at or 99)]
+def test_the_shipped_program_cuts_unseen_plans_with_no_model(shared):
+    """These queries are model-written, and the program was not fitted to them."""
+    runs = read_logs([shared / "plans/hard/own-words.jsonl"]).runs
     spin = spin_dspy.load()
     with metered() as meter:
-        results = [spin(query=run.query, draft=draft_of(run)) for run in padded]
+        results = [spin(query=run.query, draft=draft_of(run)) for run in runs]
     assert meter.usage.calls == 0
-    assert any(result.skipped for result in results)
+    assert sum(bool(result.skipped) for result in results) >= len(runs) / 3
 
 
 def test_the_shipped_program_holds_no_text_from_the_logs():
@@ -41,10 +41,10 @@ def test_an_unfamiliar_plan_is_not_cut_and_the_verdict_says_so():
 
 def test_saving_and_loading_change_nothing():
     spin_dspy.load().with_settings(shadow_log="/somewhere/else.jsonl").save("copy.json")
-    assert json.loads(Path("copy.json").read_text()) == json.loads(SHIPPED.read_text())
+    assert json.loads(Path("copy.json").read_text()) == spin_dspy.load().dump_state()
     fresh = spin_dspy.Spin()
     fresh.load("copy.json")
-    assert fresh.dump_state() == fresh.deepcopy().dump_state() == json.loads(SHIPPED.read_text())
+    assert fresh.dump_state() == fresh.deepcopy().dump_state() == spin_dspy.load().dump_state()
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_saving_and_loading_change_nothing():
         (lambda text: text[:500], "damaged"),
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: "{}", "not a program"),
-        (lambda text: text.replace('"version":1', '"version":2', 1), "upgrade spin-dspy"),
+        (lambda text: text.replace('"version":1', '"version":9', 1), "upgrade spin-dspy"),
         (lambda text: text.replace('"threshold":', '"other":', 1), "damaged at rule.threshold"),
     ],
 )
@@ -85,4 +85,4 @@ def test_loading_into_a_copy_leaves_the_original_alone():
     spin_dspy.Spin().save("plain.json")
     spin = spin_dspy.load()
     spin.with_settings().load("plain.json")
-    assert spin.stopper.gate is not None
+    assert spin.gate is not None

@@ -116,7 +116,7 @@ def test_a_postgres_memory_opens_whole_and_serves_its_program(database_url):
 
 def cut_as_logged(spin, run):
     """Steps kept of a plan that is not mended first. No public call does that."""
-    return [spin.stopper(run.query, run.steps, spin.settings).kept, len(run.steps)]
+    return [len(spin.cut(run.query, run.steps).kept), len(run.steps)]
 
 
 @pytest.mark.parametrize("form", ["logged", "draft"])

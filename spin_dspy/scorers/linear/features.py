@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from spin_dspy.lm.embeddings import DIMENSIONS, embed
-from spin_dspy.modules.gate.words import Words, clauses, content_words, opening
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.linear.words import Words, clauses, content_words, opening
 
 MEASUREMENTS = 41  # the leading columns; the rest are three embeddings
 WIDTH = MEASUREMENTS + 3 * DIMENSIONS

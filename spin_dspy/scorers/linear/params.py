@@ -10,7 +10,7 @@ DECIMALS = 5  # keeps the file small; rounding at creation makes a saved gate eq
 Vector = Annotated[list[float], AfterValidator(lambda values: np.round(values, DECIMALS).tolist())]
 
 
-class Numbers(BaseModel):
+class FittedParams(BaseModel):
     """A part of a fitted model. It holds finite numbers, and never text from the logs."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="forbid")

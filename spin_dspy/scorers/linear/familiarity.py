@@ -8,13 +8,13 @@ import numpy as np
 from pydantic import Field
 
 from spin_dspy.lm.embeddings import DIMENSIONS, embed
-from spin_dspy.modules.gate.numbers import Numbers, Vector
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.linear.params import FittedParams, Vector
 
 Direction = Annotated[Vector, Field(min_length=DIMENSIONS, max_length=DIMENSIONS)]
 
 
-class Subspace(Numbers):
+class Subspace(FittedParams):
     """The centre of some embeddings and the main directions in which they vary."""
 
     centre: Direction
@@ -27,7 +27,7 @@ class Subspace(Numbers):
         return (offsets**2).sum(axis=-1) - (explained**2).sum(axis=-1)
 
 
-class Familiarity(Numbers):
+class Familiarity(FittedParams):
     """The training data's subject matter, and how far a new scenario usually strays from it."""
 
     queries: Subspace

@@ -1,6 +1,6 @@
 """What each module learns from, made of labelled runs."""
 
-import copy
+import hashlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, islice, zip_longest
@@ -10,16 +10,12 @@ import dspy
 from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row
 from spin_dspy.data.runs import Run
 from spin_dspy.lm.capabilities import capabilities
-from spin_dspy.memory.store import Memory
-from spin_dspy.modules.critic import Critic
-from spin_dspy.modules.drafter import list_problems
+from spin_dspy.memory.store import Memory, logged_steps, open_memory
 from spin_dspy.modules.prompted import Demo
+from spin_dspy.modules.repairs import list_problems
 from spin_dspy.modules.simulator import list_similar, nearest_outcome, recall
 from spin_dspy.modules.starter import plan_demo, tight_steps, tightest_runs
 from spin_dspy.optimizers.budget import shuffled_by_scenario
-from spin_dspy.optimizers.metrics import critic_metric, grade_critic
-from spin_dspy.optimizers.options import Options
-from spin_dspy.optimizers.variants import Lesson
 from spin_dspy.plan.agents import ASSETOPSBENCH_AGENTS, Agent
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.problems import InvalidPlan
@@ -28,6 +24,7 @@ from spin_dspy.plan.text import render
 
 MOST_EXAMPLES = 400
 MOST_IN_POOL = 3000
+MOST_SAVED_STEPS = 20_000  # of a memory that is saved in the program
 RARE_AGENT = 0.005  # below this share of steps, a name is taken for a planner's slip
 BRIEF_QUERY, BRIEF_STEP = 160, 120
 
@@ -41,13 +38,25 @@ def agents_of(runs: Sequence[Run]) -> list[Agent]:
     return [*ASSETOPSBENCH_AGENTS, *others] if names & known or not names else others
 
 
-def critic_lesson(
-    runs: Sequence[Run], memory: Memory | None, student: Critic, options: Options
-) -> Lesson:
-    """Demos carry the nearest logged outcome, which costs no call, in place of a simulated one."""
+def fill_memory(runs: list[Run], url: str | None) -> tuple[Memory, str | None]:
+    """In Postgres a memory is named by its content, so a later compile cannot change it."""
+    steps = logged_steps(shuffled_by_scenario(runs))
+    name = hashlib.sha256(b"".join(sorted(step.digest() for step in steps))).hexdigest()[:16]
+    memory = open_memory(url, name)
+    memory.add(steps if url else steps[:MOST_SAVED_STEPS])
+    return memory, name if url and steps else None
+
+
+def prefix_examples(
+    runs: Sequence[Run], memory: Memory | None
+) -> tuple[list[dspy.Example], list[Demo]]:
+    """Examples for the optimizers, and the pool of nearest demos.
+
+    They carry the nearest logged outcome, which costs no call, in place of a simulated one.
+    """
     runs = shuffled_by_scenario(runs)
     # The last prefix teaches a capable critic when even a whole plan falls short.
-    small_model = not capabilities(options.lm).reliable
+    small_model = not capabilities().reliable
     prefixes = ((run, k) for run in runs for k in range(1, len(run.steps) + (not small_model)))
     rows = [(run, prefix_row(run, kept)) for run, kept in islice(prefixes, MOST_IN_POOL)]
 
@@ -64,11 +73,7 @@ def critic_lesson(
     examples = [as_example(with_outcome(*pair)) for pair in islice(balanced, MOST_EXAMPLES)]
     pool = [_brief(row) if small_model else with_outcome(run, row) for run, row in rows]
     distinct = {(d["query"], d["steps_so_far"], d["steps_to_come"]): d for d in pool}
-    teacher = copy.deepcopy(student)
-    # Another model may lack log-probabilities, and its rationales make the demos worth having.
-    if options.teacher:
-        teacher.logprobs, teacher.explain = False, True
-    return Lesson(student, teacher, examples, [*distinct.values()], critic_metric, grade_critic)
+    return examples, [*distinct.values()]
 
 
 def _brief(row: Demo) -> Demo:

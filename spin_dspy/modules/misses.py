@@ -1,19 +1,13 @@
-"""What the finished steps of a run show, read without a language model."""
+"""Which finished steps gave no result."""
 
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.data.tool_errors import hidden_error
-from spin_dspy.lm.embeddings import DIMENSIONS, embed
 from spin_dspy.plan.steps import Step
 
 READ_CHARACTERS = 400  # an output says at its start whether it is an answer
-MEASUREMENTS = 7  # the leading columns; the rest are the output's embedding
-WIDTH = MEASUREMENTS + DIMENSIONS
-SURE = 1e-3  # coverage is clipped this far from 0 and 1
 
 _NOTHING = re.compile(r"[\W_]*(?:(?:none|null|nan|n/a)[\W_]*)?", re.IGNORECASE)
 # "No anomalies were found" and "the pump failed" are answers, so neither wording is here.
@@ -43,7 +37,7 @@ def failed(record: StepRecord) -> bool:
 
 def looks_like_a_miss(record: StepRecord) -> bool:
     """Say whether a step failed, returned nothing, apologised or only echoed its plan."""
-    text = _start(record)
+    text = output_start(record)
     return (
         failed(record)
         or bool(_NOTHING.fullmatch(text) or _APOLOGY.search(text))
@@ -62,28 +56,7 @@ def finished_prefix(steps: Sequence[Step], records: Sequence[StepRecord]) -> lis
     return prefix
 
 
-def describe_outputs(
-    query: str, records: Sequence[StepRecord], scores: Sequence[float]
-) -> np.ndarray:
-    """Return a row for each record of a finished prefix. `scores` are the gate's, for the plan."""
-    starts = [_start(record) for record in records]
-    vectors = embed([query, *starts])
-    covered = np.clip([0, *scores, 1][: len(records) + 1], SURE, 1 - SURE)
-    log_odds = np.log(covered / (1 - covered)) / 3
-    misses = np.array([looks_like_a_miss(record) for record in records], dtype=float)
-    columns = [
-        log_odds[1:],
-        log_odds[:-1],
-        np.diff(covered),  # how likely this is the step that completes the query
-        np.cumsum(misses) > misses,  # an earlier step missed
-        vectors[1:] @ vectors[0],
-        (vectors[1:] * embed([record.task for record in records])).sum(axis=1),
-        np.log1p([len(start) for start in starts]) / 3,
-    ]
-    return np.column_stack([*columns, vectors[1:]])
-
-
-def _start(record: StepRecord) -> str:
+def output_start(record: StepRecord) -> str:
     return (record.output or "").strip()[:READ_CHARACTERS]
 
 

@@ -1,22 +1,27 @@
 """The gate: how likely it is that each prefix of a plan covers the query."""
 
+import logging
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
 
-from spin_dspy.modules.gate.familiarity import Familiarity
-from spin_dspy.modules.gate.features import WIDTH, Features, describe
-from spin_dspy.modules.gate.numbers import Numbers, Vector, probability
+from spin_dspy.errors import ModelError
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.linear.familiarity import Familiarity
+from spin_dspy.scorers.linear.features import WIDTH, Features, describe
+from spin_dspy.scorers.linear.params import FittedParams, Vector, probability
+from spin_dspy.selection import Outputs, Scores
 
 MAX_STEPS = 50  # a longer plan is not scored, which also bounds the time taken
+
+logger = logging.getLogger(__name__)
 
 Weights = Annotated[Vector, Field(min_length=WIDTH, max_length=WIDTH)]
 
 
-class Head(Numbers):
+class Head(FittedParams):
     """A linear score for a cut, from the last step kept and the first step skipped."""
 
     kept: Weights
@@ -30,7 +35,7 @@ class Head(Numbers):
         return rows @ np.array(self.kept) + following
 
 
-class Scorer(Numbers):
+class TwoHeads(FittedParams):
     """Two views of a plan, whose errors differ enough that their mean beats both."""
 
     each_prefix: Head  # the log-odds that a prefix covers the query, judged on its own
@@ -45,12 +50,22 @@ class Scorer(Numbers):
         return np.maximum.accumulate(covers).tolist()
 
 
-class Gate(Numbers):
+class Gate(FittedParams):
     """A small learned scorer of prefixes, which knows what kind of plan it was fitted to."""
 
     version: Literal[1] = 1
-    scorer: Scorer
+    scorer: TwoHeads
     familiarity: Familiarity
+
+    def __call__(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Scores:
+        """A step is needed unless the prefix before it covers the query."""
+        try:
+            if len(steps) > 1 and (reason := self.unfamiliar(query, steps)):
+                return Scores.abstain(steps, "unfamiliar", f"unfamiliar, so not cut: {reason}")
+            return Scores([1.0, *(1 - covers for covers in self.scores(query, steps))], "gate")
+        except ModelError as error:
+            logger.warning("The gate cannot run, so the plan goes on: %s", error)
+            return Scores.abstain(steps, "failure", f"no verdict, so the plan goes on: {error}")
 
     def scores(self, query: str, steps: Sequence[Step]) -> list[float]:
         """Return the probability that prefix k covers the query, for k = 1..n-1.

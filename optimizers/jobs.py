@@ -1,0 +1,83 @@
+"""A whole compile of any module: what it will cost, and running it within that."""
+
+import time
+from collections.abc import Sequence
+from statistics import fmean
+
+import dspy
+
+from spin_dspy.data.prefixes import prefix_fields
+from spin_dspy.data.runs import Run
+from spin_dspy.errors import InputError
+from spin_dspy.lm.capabilities import capabilities
+from spin_dspy.lm.models import using
+from spin_dspy.lm.usage import BudgetSpent, metered
+from spin_dspy.loading import load
+from spin_dspy.modules.starter import starter_planner
+from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate, calls_for_scoring
+from spin_dspy.optimizers.calibration import require_support
+from spin_dspy.optimizers.calls import require_health
+from spin_dspy.optimizers.compile import compile_critic, split_runs
+from spin_dspy.optimizers.compile_writer import compile_writer, writer_examples
+from spin_dspy.optimizers.options import GATE, ZERO_SHOT, Options
+from spin_dspy.optimizers.report import Compiled
+from spin_dspy.optimizers.variants import DEMOS
+from spin_dspy.program import Spin
+
+# Rough sizes in tokens, for `estimate`: with free text, and under a grammar.
+PROMPT_FRAME, VERDICT, WRITTEN_TEXT = (300, 70), (60, 10), 120
+
+
+def estimate(runs: Sequence[Run], options: Options) -> Estimate:
+    """What `compile_program` would spend. It calls no model, and refuses what cannot work."""
+    if GATE in options.optimizers and not (options.gate and options.module == "critic"):
+        raise InputError("--optimizer gate goes with neither --no-gate nor --module")
+    splits, brief = split_runs(runs, options), capabilities(options.lm).grammar
+    if options.module == "critic":
+        require_support(splits.train + splits.validation, options.risk)
+        if not options.variants:
+            return Estimate(0, 0, 0)
+        scored = splits.validation + splits.test
+        texts = [str(prefix_fields(run.query, run.steps, 1)) for run in scored]
+        prefixes = [sum(len(run.steps) - 1 for run in part) for part in (scored, splits.train)]
+        scoring = 2 + (len(options.variants) + 2) * prefixes[0] + 2 * prefixes[1]
+        reply = VERDICT[brief]
+    else:
+        _, validation, test = writer_examples(splits, options)
+        texts = [str({**example.toDict(), "agents": ""}) for example in validation + test]
+        scoring, reply = len(texts) * len(options.variants), WRITTEN_TEXT
+    calls = options.budget - max(calls_for_scoring(options) - scoring, 0)
+    demos = fmean(DEMOS * (name != ZERO_SHOT) for name in options.variants)
+    prompt = (1 + demos) * fmean(map(len, texts)) / CHARACTERS_PER_TOKEN + PROMPT_FRAME[brief]
+    return Estimate(calls, round(calls * prompt), calls * reply)
+
+
+def compile_program(runs: Sequence[Run], options: Options) -> Compiled:
+    """A model that fails raises `ModelError`; nothing half compiled is ever returned."""
+    started = time.monotonic()
+    try:
+        with using(options.lm), metered(options.budget, strict=True) as meter:
+            if options.module == "critic":
+                with dspy.context(spin_brief=True):
+                    compiled = compile_critic(runs, _base(options), options, meter)
+            else:
+                compiled = compile_writer(split_runs(runs, options), _base(options), options)
+    except BudgetSpent as error:
+        raise BudgetSpent(
+            f"{error}, as many replies needed a second try. Try fewer optimizers, or a model "
+            "that keeps to the format; good replies are not paid for again"
+        ) from None
+    require_health(meter)
+    compiled.usage, compiled.seconds = meter.usage, time.monotonic() - started
+    return compiled
+
+
+def _base(options: Options) -> Spin:
+    """The program that supplies the modules which are not being compiled."""
+    base = options.base
+    if base is None and options.module != "critic":
+        base = load()
+    if base is None:
+        base = Spin()
+        base.planner = starter_planner()
+    return base.with_settings(never_skip=options.never_skip or base.settings.never_skip)

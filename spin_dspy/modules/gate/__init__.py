@@ -1,1 +1,0 @@
-"""A small learned scorer of plan prefixes."""

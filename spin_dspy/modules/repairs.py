@@ -1,0 +1,80 @@
+"""From a draft to a valid plan. The validator is the assertion, and repair the retry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import dspy
+
+from spin_dspy.errors import ModelError
+from spin_dspy.lm.capabilities import capabilities
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.mend import mend
+from spin_dspy.plan.problems import InvalidPlan, Problem
+from spin_dspy.plan.steps import Change, Plan
+from spin_dspy.plan.text import dialect_of, read_steps, render
+
+PROBLEMS_SHOWN = 12
+DRAFT_CHARACTERS = 12_000
+REWRITTEN = Change("REWRITTEN", "a model rewrote the draft, so the steps may differ")
+TOO_LONG = Problem("REPAIR_FAILED", f"repair reads at most {DRAFT_CHARACTERS:,} characters")
+
+
+def list_problems(problems: Sequence[Problem]) -> str:
+    return "\n".join(map(str, problems[:PROBLEMS_SHOWN]))
+
+
+@dataclass
+class Repairs:
+    """The repair calls that one query may spend. Each method gives a valid plan or raises."""
+
+    repair: dspy.Module
+    query: str
+    agents: Sequence[Agent]
+    left: int
+
+    def until_valid(self, draft: str) -> Plan:
+        """Mend the draft, and hand repair the validator's problems until none is left."""
+        text = draft
+        while True:
+            try:
+                plan = mend(text, self.agents)
+            except InvalidPlan as invalid:
+                text = self._rewritten(text, invalid)
+                continue
+            if text is draft:
+                return plan
+            # The model wrote it, in whichever dialect it liked.
+            changes = [REWRITTEN, *plan.changes]
+            return plan.model_copy(update={"dialect": dialect_of(draft), "changes": changes})
+
+    def revise(self, plan: Plan, feedback: str) -> Plan:
+        """Have repair rewrite a valid plan that falls short."""
+        if len(draft := render(plan)) > DRAFT_CHARACTERS:
+            raise InvalidPlan([TOO_LONG])
+        self.left -= 1
+        revised = self.until_valid(self.repair(self.query, self.agents, draft, feedback).plan)
+        changes = list(dict.fromkeys([REWRITTEN, *revised.changes]))
+        return plan.model_copy(update={"steps": revised.steps, "changes": changes})
+
+    def _rewritten(self, text: str, invalid: InvalidPlan) -> str:
+        if not self.left:
+            raise invalid
+        if obstacle := _obstacle_to_repair(text):
+            raise InvalidPlan([*invalid.problems, obstacle]) from None
+        self.left -= 1
+        try:
+            return self.repair(self.query, self.agents, text, list_problems(invalid.problems)).plan
+        except ModelError as error:
+            raise InvalidPlan([Problem("REPAIR_FAILED", str(error)), *invalid.problems]) from error
+
+
+def _obstacle_to_repair(draft: str) -> Problem | None:
+    """A rewrite that could not hold the whole draft would lose steps without a word."""
+    if len(draft) > DRAFT_CHARACTERS:
+        return TOO_LONG
+    if most := capabilities().max_plan_steps:
+        steps = read_steps(draft)
+        if len({step.task for step in steps}) > most or any(s.tool for s in steps):
+            limit = f"at most {most} steps, with no tools"
+            return Problem("REPAIR_FAILED", f"the embedded model repairs {limit}; use another")
+    return None

@@ -1,0 +1,1 @@
+"""What judges a plan: the gates, the critics, and the two together."""

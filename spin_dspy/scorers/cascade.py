@@ -1,0 +1,37 @@
+"""The gate first, and the critic where the gate is unsure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.critics import OWN_WORD, TIE_BREAK
+from spin_dspy.selection import Outputs, Scorer, Scores, lift
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """Asks the critic if the gate abstains, or scores some step from `low` up to `high`.
+
+    A step that the critic calls needed is then kept, and any other has the gate's score. With
+    `low` at 0, a step is skipped only if both would skip it.
+    """
+
+    gate: Scorer
+    critic: Scorer
+    low: float
+    high: float
+
+    def __call__(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Scores:
+        gate = self.gate(query, steps, outputs)
+        by_gate = list(lift(steps, gate.needed).values())
+        if not gate.abstained and not any(self.low <= score < self.high for score in by_gate):
+            return gate
+        critic = self.critic(query, steps, outputs)
+        if gate.abstained:
+            # At the foot of the band, so that the critic decides alone, in its own order.
+            by_gate = [self.low + TIE_BREAK * score for score in critic.needed]
+        needed = [
+            1.0 if by_critic >= OWN_WORD else score
+            for score, by_critic in zip(by_gate, critic.needed, strict=True)
+        ]
+        return Scores(needed, critic.by, critic.rationale)
