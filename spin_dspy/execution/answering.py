@@ -12,10 +12,9 @@ from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import callable_agents, check_runnable
 from spin_dspy.execution.fallback import unmet_failures
 from spin_dspy.execution.journal import JOURNALS, Confirm, Journal, new_journal, resumed_journal
-from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import LiveRecord, LiveRun
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
-from spin_dspy.execution.steering import Steering
+from spin_dspy.execution.steering import Program, Steering
 from spin_dspy.execution.tools import ToolCaller
 from spin_dspy.execution.tracing import traced
 from spin_dspy.lm.capabilities import capabilities

@@ -1,7 +1,12 @@
 """Steering a run by its real outputs: stop sooner, fall back, or go on past the cut."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import takewhile
+from typing import Any, Protocol, Self
+
+import dspy
 
 from spin_dspy.data.readers.journal import FallbackEvent, StopEvent
 from spin_dspy.data.runs import StepRecord
@@ -9,19 +14,40 @@ from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.execution.executor import check_runnable
 from spin_dspy.execution.fallback import feedback, steps_to_add, unmet_failures
 from spin_dspy.execution.journal import Journal
-from spin_dspy.execution.program import Program
 from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
 from spin_dspy.modules.misses import looks_like_a_miss
-from spin_dspy.plan.graph import ancestors
-from spin_dspy.plan.steps import Step
-from spin_dspy.selection import Verdict
+from spin_dspy.modules.settings import Settings
+from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.steps import Plan, Step
+from spin_dspy.selection import Verdict, protected_steps
 
 COVERED = "the earlier steps cover the query"
 NO_HELP = "it was cut from the plan, and would not make up for the failure"
 LIKELY = 0.5  # no threshold for "the answer has arrived" is set below this
 
 logger = logging.getLogger(__name__)
+
+
+class Program(Protocol):
+    """What a run needs of the program that plans it. `Spin` provides all of this."""
+
+    settings: Settings
+
+    def __call__(self, *, query: str, draft: str | None, agents: list[Agent]) -> dspy.Prediction:
+        """The whole `plan`, the `steps` to execute, and whether the call was `shadowed`."""
+
+    def review(self, query: str, plan: Plan, outputs: Sequence[StepRecord]) -> Verdict: ...
+
+    def should_go_on(self, query: str, plan: Plan, outputs: Sequence[StepRecord]) -> bool: ...
+
+    def write_plan(self, query: str, agents: list[Agent]) -> Plan: ...
+
+    def revise_plan(self, query: str, agents: list[Agent], plan: Plan, feedback: str) -> Plan: ...
+
+    def with_settings(self, **changes: Any) -> Self: ...
+
+    def model(self) -> AbstractContextManager[None]: ...
 
 
 class Steering:
@@ -33,10 +59,7 @@ class Steering:
         self._journal = journal
         self._records = scheduler.records
         self._query, self._plan = journal.header.query, journal.header.plan
-        steps = self._plan.steps
-        names = {name.strip().casefold() for name in spin.settings.never_skip}
-        owed = {step.number for step in steps if step.agent.casefold() in names}
-        self._protected = {*owed, *ancestors(steps, owed)}
+        self._protected = protected_steps(self._plan.steps, spin.settings.never_skip)
         self._judged = 0  # the longest prefix after which the run chose to go on
 
     def run(self, fallbacks: int) -> None:
