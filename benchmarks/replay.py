@@ -28,9 +28,9 @@ from spin_dspy.data.runs import Run
 from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from, score
 from spin_dspy.program import Spin
+from spin_dspy.scorers.cascade import Rule
 from spin_dspy.scorers.linear.gate import Gate
 from spin_dspy.scorers.linear.outputs import OutputGate
-from spin_dspy.scorers.rule import Rule
 
 
 class Program(NamedTuple):

@@ -69,13 +69,12 @@ def affordable(
 def shuffled_by_scenario(runs: Iterable[Run]) -> list[Run]:
     """One run of each scenario, then a second of each, in an order that depends only on them."""
 
-    def position(run: Run) -> bytes:
-        return hashlib.sha256(
-            ascii((run.query, [step.task for step in run.steps])).encode()
-        ).digest()
+    def position(run: Run) -> tuple[bool, bytes]:
+        content = ascii((run.query, [step.task for step in run.steps]))
+        return run.already_cut, hashlib.sha256(content.encode()).digest()
 
     scenarios = defaultdict(list)
-    for run in runs:
+    for run in sorted(runs, key=position):
         scenarios[hashlib.sha256(run.scenario.encode()).digest()].append(run)
-    groups = [sorted(scenarios[key], key=position) for key in sorted(scenarios)]
-    return [run for turn in zip_longest(*groups) for run in turn if run is not None]
+    turns = zip_longest(*(scenarios[key] for key in sorted(scenarios)))
+    return [run for turn in turns for run in turn if run is not None]

@@ -41,7 +41,7 @@ from spin_dspy.optimizers.report import Compiled, Trial
 from spin_dspy.optimizers.variants import critic_variants
 from spin_dspy.program import Spin
 from spin_dspy.saving import Origin
-from spin_dspy.scorers.rule import Rule
+from spin_dspy.scorers.cascade import Rule
 from spin_dspy.selection import Scorer
 
 MOST_TEST_RUNS = 2000

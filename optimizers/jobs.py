@@ -32,6 +32,10 @@ def estimate(runs: Sequence[Run], options: Options) -> Estimate:
     """What `compile_program` would spend. It calls no model, and refuses what cannot work."""
     if GATE in options.optimizers and not (options.gate and options.module == "critic"):
         raise InputError("--optimizer gate goes with neither --no-gate nor --module")
+    logged = {step.agent for run in runs for step in run.steps}
+    for name in options.never_skip:
+        if name.strip().casefold() not in {agent.casefold() for agent in logged}:
+            raise InputError(f"--never-skip {name!r}: the logs' agents are {sorted(logged)[:20]}")
     splits, brief = split_runs(runs, options), capabilities(options.lm).grammar
     if options.module == "critic":
         require_support(splits.train + splits.validation, options.risk)

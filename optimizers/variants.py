@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ from spin_dspy.program import Spin
 from spin_dspy.signatures.reflection import ImproveInstructions
 
 DEMOS = 4
-BOOTSTRAPPED = 2
+DEMO_COUNTS = {"max_bootstrapped_demos": 2, "max_labeled_demos": DEMOS}
 CANDIDATES = 3
 TRIES = 6  # examples that one round of bootstrapping may try
 
@@ -141,11 +141,7 @@ def _shared(training: TrainingSet, options: Options) -> dict[str, Any]:
 
 
 def _bootstrap(training: TrainingSet, options: Options, calls: int) -> Built:
-    settings = {
-        "max_bootstrapped_demos": BOOTSTRAPPED,
-        "max_labeled_demos": DEMOS,
-        "num_candidate_programs": CANDIDATES,
-    }
+    settings = {**DEMO_COUNTS, "num_candidate_programs": CANDIDATES}
     optimizer = dspy.BootstrapFewShotWithRandomSearch(**_shared(training, options), **settings)
     module = optimizer.compile(
         training.student,
@@ -157,11 +153,7 @@ def _bootstrap(training: TrainingSet, options: Options, calls: int) -> Built:
 
 
 def _mipro(training: TrainingSet, options: Options, calls: int) -> Built:
-    settings = {
-        "max_bootstrapped_demos": BOOTSTRAPPED,
-        "max_labeled_demos": DEMOS,
-        "num_candidates": CANDIDATES + 1,
-    }
+    settings = {**DEMO_COUNTS, "num_candidates": CANDIDATES + 1}
     trials = 2 * CANDIDATES
     preparing = (CANDIDATES + 1) * (TRIES + 1)
     optimizer = dspy.MIPROv2(
@@ -230,13 +222,8 @@ _BUILDERS: dict[str, Callable[[TrainingSet, Options, int], Built]] = {
 @contextmanager
 def _quiet() -> Iterator[None]:
     """DSPy's optimizers print as they go, which would spoil `--json`."""
-    loggers = [logging.getLogger(name) for name in ("dspy", "optuna")]
-    levels = [library.level for library in loggers]
-    try:
-        for library in loggers:
+    with ExitStack() as stack, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        for library in map(logging.getLogger, ("dspy", "optuna")):
+            stack.callback(library.setLevel, library.level)
             library.setLevel(logging.CRITICAL)
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        for library, level in zip(loggers, levels, strict=True):
-            library.setLevel(level)
+        yield

@@ -32,12 +32,11 @@ from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.program_inputs import OutputsLike, PlanLike, as_records, as_steps, check_call
 from spin_dspy.result import Result
 from spin_dspy.saving import Origin, parse_program, read_program, restore, snapshot
-from spin_dspy.scorers.cascade import Cascade
+from spin_dspy.scorers.cascade import Cascade, Rule
 from spin_dspy.scorers.critics import PrefixScorer, Simulation
 from spin_dspy.scorers.linear.band import BandScorer
 from spin_dspy.scorers.linear.outputs import OutputGate, OutputScorer
 from spin_dspy.scorers.outputs import CheckedOutputs
-from spin_dspy.scorers.rule import Rule
 from spin_dspy.selection import Outputs, Scorer, Scores, Selection, Verdict, protected_steps, select
 
 logger = logging.getLogger(__name__)

@@ -20,10 +20,10 @@ from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import Simulator
 from spin_dspy.modules.starter import starter_planner
 from spin_dspy.plan.agents import Agent
+from spin_dspy.scorers.cascade import Decider, Rule
 from spin_dspy.scorers.linear.band import Band
 from spin_dspy.scorers.linear.gate import Gate
 from spin_dspy.scorers.linear.outputs import OutputGate
-from spin_dspy.scorers.rule import Decider, Rule
 
 FORMAT = "spin-program"
 VERSION = 2

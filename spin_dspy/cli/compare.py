@@ -6,7 +6,7 @@ from dataclasses import asdict
 from spin_dspy.cli.evidence_view import figure_text, heading
 from spin_dspy.cli.mlflow_ui import show_ui
 from spin_dspy.cli.output import print_json, print_table, say
-from spin_dspy.optimizers.history import LoggedRun, prompt_diff, read_compile
+from spin_dspy.mlflow_store import LoggedRun, prompt_diff, read_compile
 
 STAGES = ("validation", "test", "cascade")
 

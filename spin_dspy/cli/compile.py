@@ -140,7 +140,6 @@ def compile_and_track(
     if arguments.baseline and (options.module != "critic" or not options.hold_out):
         raise InputError("--baseline compares cuts on test scenarios: drop --module and --fit-all")
     baseline = arguments.baseline and load(arguments.baseline, memory=options.memory)
-    _check_agents(options.never_skip, runs)
     if calls := estimate(runs, options).calls:
         note(f"Compiling the {options.module} with at most {calls:,} calls to {options.lm.model}")
     with tracked(runs, options, traces=not arguments.no_traces) as tracker:
@@ -152,13 +151,6 @@ def compile_and_track(
         registered = tracker.log(compiled)
     where = {"program": str(arguments.out), "run_id": tracker.run_id, "registered": registered}
     return {"module": options.module, **compiled.summary(), **where}
-
-
-def _check_agents(names: tuple[str, ...], runs: "list[Run]") -> None:
-    logged = {step.agent for run in runs for step in run.steps} if names else set()
-    for name in names:
-        if name.strip().casefold() not in {agent.casefold() for agent in logged}:
-            raise InputError(f"--never-skip {name!r}: the logs' agents are {sorted(logged)[:20]}")
 
 
 def print_summary(summary: dict[str, Any]) -> None:

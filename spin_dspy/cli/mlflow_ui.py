@@ -12,8 +12,7 @@ from urllib.parse import quote, urlencode
 
 from spin_dspy.cli.output import note
 from spin_dspy.errors import InputError, without_login
-from spin_dspy.mlflow_store import tracking_uri
-from spin_dspy.optimizers.history import LoggedRun
+from spin_dspy.mlflow_store import LoggedRun, tracking_uri
 
 HOST = "127.0.0.1"
 

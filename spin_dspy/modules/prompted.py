@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, ClassVar, Self
 
 import dspy
@@ -37,14 +38,9 @@ class DemoPool:
     def nearest(self, inputs: Demo, count: int, allowed: Callable[[Demo], bool]) -> list[Demo]:
         """The nearest demo comes last, where a small model heeds it most."""
         distances = np.linalg.norm(self._points - self._locate([inputs]), axis=1)
-        chosen: list[Demo] = []
         # Rounding keeps the order of ties the same however the texts were batched.
-        for index in np.argsort(distances.round(4), kind="stable"):
-            if allowed(self.demos[index]):
-                chosen.insert(0, self.demos[index])
-                if len(chosen) == count:
-                    break
-        return chosen
+        ranked = (self.demos[index] for index in np.argsort(distances.round(4), kind="stable"))
+        return list(islice(filter(allowed, ranked), count))[::-1]
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self

@@ -2,7 +2,7 @@ import pytest
 
 from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.program import Spin
-from spin_dspy.scorers.rule import Rule
+from spin_dspy.scorers.cascade import Rule
 from support.gate_runs import APOLOGY, plant_run, record
 
 MISSES = [

@@ -6,7 +6,7 @@ from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Label
 from spin_dspy.data.splits import fold_of
 from spin_dspy.errors import InputError
-from spin_dspy.optimizers import gate_examples
+from spin_dspy.optimizers import gate_fitting as gate_examples
 from spin_dspy.optimizers.gate_training import (
     GateTrainer,
     output_gate_from,

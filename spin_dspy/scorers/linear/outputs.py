@@ -12,7 +12,7 @@ from spin_dspy.lm.embeddings import DIMENSIONS, embed
 from spin_dspy.modules.misses import failed, finished_prefix, looks_like_a_miss, output_start
 from spin_dspy.plan.graph import descendants
 from spin_dspy.plan.steps import Step
-from spin_dspy.scorers.linear.params import FittedParams, Vector, probability
+from spin_dspy.scorers.linear.gate import FittedParams, Vector, probability
 from spin_dspy.selection import Outputs, Scorer, Scores, Verdict
 
 WIDTH = 7 + DIMENSIONS  # seven measurements, then the embedding of the output
