@@ -12,11 +12,6 @@ TRAIN_SHARE = 0.6
 VALIDATION_SHARE = 0.2
 
 _WORD = re.compile(r"\w+")
-# The same rule as a byte table, which is several times quicker on ASCII text.
-_ASCII_WORDS = bytes(
-    ord(chr(code).lower()) if code < 128 and _WORD.match(chr(code)) else ord(" ")
-    for code in range(256)
-)
 
 
 class Splits(NamedTuple):
@@ -27,10 +22,7 @@ class Splits(NamedTuple):
 
 def question_key(query: str) -> str:
     """Hash a question, ignoring letter case, punctuation and spacing."""
-    if query.isascii():
-        words = b" ".join(query.encode().translate(_ASCII_WORDS).split())
-    else:
-        words = " ".join(_WORD.findall(unicodedata.normalize("NFKC", query).casefold())).encode()
+    words = " ".join(_WORD.findall(unicodedata.normalize("NFKC", query).casefold())).encode()
     return hashlib.blake2b(words, digest_size=8).hexdigest()
 
 

@@ -11,12 +11,11 @@ class PlantError(Exception):
         return json.dumps({"error": str(self)})
 
 
-@dataclass(frozen=True)
 class Asset:
-    name: str
-    kind: str
-    area: str
-    levels: dict[str, float]  # each sensor's usual reading
+    def __init__(self, name: str, area: str, **levels: float) -> None:
+        self.name, self.area = name, area
+        self.kind = name.split()[-1].lower()
+        self.levels = levels  # each sensor's usual reading
 
 
 @dataclass(frozen=True)
@@ -39,24 +38,21 @@ UNITS = {
 }
 
 
-def _asset(name: str, area: str, **levels: float) -> tuple[str, Asset]:
-    return name, Asset(name, name.split()[-1].lower(), area, levels)
-
-
-ASSETS = dict(
-    [
-        _asset("Milk Pump", "Intake", pressure=3.4, vibration=2.1, flow=42, power=18),
-        _asset("Whey Pump", "Intake", pressure=2.6, vibration=2.9, flow=27, power=11),
-        _asset("Cream Separator", "Intake", vibration=3.6, flow=35, power=46, speed=4800),
-        _asset("Spray Dryer", "Drying", temperature=186, pressure=210, moisture=3.5),
-        _asset("Exhaust Fan", "Drying", temperature=58, vibration=4.2, power=75, speed=1180),
-        _asset("Sifter Fan", "Drying", temperature=41, vibration=1.7, power=22, speed=1450),
-        _asset("Bag Conveyor", "Drying", temperature=34, power=5.5, speed=96),
-        _asset("East Boiler", "Utilities", temperature=204, pressure=15.5, flow=12),
-        _asset("West Boiler", "Utilities", temperature=193, pressure=13.2, flow=9),
-        _asset("Screw Compressor", "Utilities", temperature=82, pressure=7.4, power=90),
+ASSETS = {
+    asset.name: asset
+    for asset in [
+        Asset("Milk Pump", "Intake", pressure=3.4, vibration=2.1, flow=42, power=18),
+        Asset("Whey Pump", "Intake", pressure=2.6, vibration=2.9, flow=27, power=11),
+        Asset("Cream Separator", "Intake", vibration=3.6, flow=35, power=46, speed=4800),
+        Asset("Spray Dryer", "Drying", temperature=186, pressure=210, moisture=3.5),
+        Asset("Exhaust Fan", "Drying", temperature=58, vibration=4.2, power=75, speed=1180),
+        Asset("Sifter Fan", "Drying", temperature=41, vibration=1.7, power=22, speed=1450),
+        Asset("Bag Conveyor", "Drying", temperature=34, power=5.5, speed=96),
+        Asset("East Boiler", "Utilities", temperature=204, pressure=15.5, flow=12),
+        Asset("West Boiler", "Utilities", temperature=193, pressure=13.2, flow=9),
+        Asset("Screw Compressor", "Utilities", temperature=82, pressure=7.4, power=90),
     ]
-)
+}
 
 # The names by which tools select several assets: the whole plant, an area or a kind.
 GROUPS = ("all", "Intake", "Drying", "Utilities", "pumps", "fans", "boilers")
