@@ -41,6 +41,11 @@ def store_errors() -> Iterator[None]:
     except (MlflowException, SQLAlchemyError) as error:
         message = f"MLflow at {tracking_uri()}: {str(error).splitlines()[0][:400]}"
         raise InputError(without_login(message)) from None
+    except ModuleNotFoundError as error:  # a database's driver, or an artifact store's client
+        message = f"MLflow at {tracking_uri()} needs the package {error.name}: install it"
+        if error.name == "psycopg":
+            message += " with the postgres extra, pip install '.[postgres]' in the checkout"
+        raise InputError(without_login(message)) from None
 
 
 def connect(must_exist: bool = False) -> None:
@@ -58,6 +63,8 @@ def connect(must_exist: bool = False) -> None:
     if not chosen:
         # MLflow exports its choice, which would then pass for the user's in another folder.
         os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with store_errors():
+        mlflow.MlflowClient()  # opens the store, so that its faults show here
 
 
 def open_tracking(experiment: str = EXPERIMENT) -> None:

@@ -1,9 +1,10 @@
 """Arguments that several commands share."""
 
 import argparse
+import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from spin_dspy.cli.output import note
 from spin_dspy.errors import InputError
@@ -25,9 +26,30 @@ def at_least(kind: type[int] | type[float], minimum: float) -> Callable[[str], f
     return number
 
 
+def key_and_value(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key.isidentifier() and equals):
+        raise argparse.ArgumentTypeError("write KEY=VALUE, such as max_tokens=4000")
+    as_in_python = {"True": "true", "False": "false", "None": "null"}
+    try:
+        return key, json.loads(as_in_python.get(value, value))
+    except ValueError:
+        if value.startswith(("{", "[")):
+            raise argparse.ArgumentTypeError(f"the value of {key} is not valid JSON") from None
+        return key, value
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--lm", metavar="MODEL", help="embedded, or a DSPy model: PROVIDER/MODEL")
     parser.add_argument("--api-base", metavar="URL", help="an OpenAI-compatible server for --lm")
+    parser.add_argument(
+        "--lm-option",
+        action="append",
+        default=[],
+        type=key_and_value,
+        metavar="KEY=VALUE",
+        help="a setting for --lm, as text or JSON; null takes one out; may be repeated",
+    )
     parser.add_argument(
         "--timeout",
         type=at_least(float, 0.1),
@@ -41,10 +63,13 @@ def model_from(arguments: argparse.Namespace, cache: bool = False) -> "dspy.LM |
     if not arguments.lm:
         if arguments.api_base:
             raise InputError("--api-base needs --lm, the model's name on that server")
+        if arguments.lm_option:
+            raise InputError("--lm-option needs --lm, the model that it is for")
         return None
     from spin_dspy.lm.models import choose_model
 
-    return choose_model(arguments.lm, arguments.api_base, cache, arguments.timeout)
+    options = dict(arguments.lm_option)
+    return choose_model(arguments.lm, arguments.api_base, cache, arguments.timeout, options)
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,19 +1,20 @@
 """The adapter under which every module runs: whole, well-formed fields or a `ModelError`."""
 
 import asyncio
+from collections.abc import Iterator
 from typing import Any
 
 import dspy
-from dspy.utils.exceptions import AdapterParseError, LMError, LMInvalidRequestError
+from dspy.utils.exceptions import AdapterParseError, LMError
 
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.embedded.compact import CompactAdapter, fields_schema, reply_schema
 from spin_dspy.lm.exchange import BadReply, Exchange, as_outage
+from spin_dspy.lm.server import settings_of, token_limit
 from spin_dspy.lm.usage import active_meters
 
 Values = dict[str, Any]
-Attempt = tuple[dspy.Adapter, Values]
 
 
 def _held_to(schema: Values) -> Values:
@@ -21,28 +22,16 @@ def _held_to(schema: Values) -> Values:
     return {"response_format": form}
 
 
-def _attempts(lm: dspy.BaseLM, options: Values, signature: type[dspy.Signature]) -> list[Attempt]:
-    needed = options.pop("needed_fields", None)
-    if capabilities(lm).grammar:
-        schema = reply_schema(signature, needed or list(signature.output_fields))
-        return [(CompactAdapter(), options | _held_to(schema))]
-    # XML would turn the numbers and lists in tool arguments into text.
-    free_form = any("dict" in str(field.annotation) for field in signature.output_fields.values())
-    first = dspy.JSONAdapter() if free_form else dspy.XMLAdapter(use_json_adapter_fallback=False)
-    limit = options.get("max_tokens") or lm.kwargs.get("max_tokens")
-    second = options | ({"max_tokens": 2 * limit} if limit else {})
-    if lm.kwargs.get("api_base"):
-        # vLLM, llama.cpp and Ollama can enforce a schema, but DSPy does not know that they can.
-        second |= _held_to(fields_schema(signature, list(signature.output_fields)))
-    return [(first, options), (dspy.JSONAdapter(), second)]
-
-
 class SpinAdapter(dspy.Adapter):
-    """Picks the prompt format for the model, and tries once more after a bad reply.
+    """Picks the prompt format, unless the user has `chosen` one, and retries a bad reply once.
 
-    A predictor's config may list `needed_fields`. The embedded model then writes only those,
+    A predictor's config may list `needed_fields`. A model with a grammar then writes only those,
     which is several times quicker, and the other outputs take their defaults.
     """
+
+    def __init__(self, chosen: dspy.Adapter | None = None) -> None:
+        super().__init__()
+        self.chosen = chosen
 
     def __call__(
         self,
@@ -52,14 +41,13 @@ class SpinAdapter(dspy.Adapter):
         demos: list[Values],
         inputs: Values,
     ) -> list[Values]:
-        for tried, (adapter, options) in enumerate(_attempts(lm, dict(lm_kwargs), signature)):
-            exchange = Exchange(lm)
+        exchange = Exchange(lm)
+        for tried, (adapter, options) in enumerate(self._attempts(exchange, lm_kwargs, signature)):
             try:
-                outputs = adapter(exchange, options, signature, demos, inputs)
+                with dspy.context(adapter=adapter):  # DSPy's DummyLM replies in its format
+                    outputs = adapter(exchange, dict(options), signature, demos, inputs)
             except BadReply as error:
                 bad_reply = error
-            except LMInvalidRequestError as error:
-                bad_reply = BadReply(str(as_outage(error, lm)))
             except AdapterParseError:
                 fields = ", ".join(signature.output_fields)
                 bad_reply = BadReply(f"{lm.model}: the reply did not hold the fields {fields}")
@@ -74,9 +62,34 @@ class SpinAdapter(dspy.Adapter):
                     meter.answered += 1
                     meter.second_tries += tried
                 return outputs
+            exchange.forget()
         for meter in active_meters():
             meter.bad_replies.append(bad_reply)
         raise bad_reply
 
     async def acall(self, *arguments: Any, **keywords: Any) -> list[Values]:
         return await asyncio.to_thread(self, *arguments, **keywords)
+
+    def _attempts(
+        self, lm: Exchange, config: Values, signature: type[dspy.Signature]
+    ) -> Iterator[tuple[dspy.Adapter, Values]]:
+        """Each adapter to try, with its options."""
+        options, outputs = dict(config), signature.output_fields
+        needed = options.pop("needed_fields", None) or outputs
+        if self.chosen:
+            yield self.chosen, options
+        if capabilities(lm).grammar:
+            names = [name for name in outputs if name in needed or outputs[name].is_required()]
+            yield CompactAdapter(), options | _held_to(reply_schema(signature, names))
+            return
+        if not self.chosen:
+            # XML would turn the numbers and lists in tool arguments into text.
+            free_form = any("dict" in str(field.annotation) for field in outputs.values())
+            xml = dspy.XMLAdapter(use_json_adapter_fallback=False)
+            yield dspy.JSONAdapter() if free_form else xml, options
+        if lm.cut_off_at:
+            options |= token_limit(lm.model, 2 * lm.cut_off_at)
+        if settings_of(lm).get("api_base") and not self.chosen:
+            # vLLM, llama.cpp and Ollama can enforce a schema, but DSPy does not know that they can.
+            options |= _held_to(fields_schema(signature, list(outputs)))
+        yield self.chosen or dspy.JSONAdapter(), options

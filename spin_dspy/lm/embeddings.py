@@ -1,6 +1,5 @@
 """Sentence embeddings from all-MiniLM-L6-v2, run in process with ONNX Runtime."""
 
-import threading
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -9,7 +8,7 @@ import onnxruntime
 from cachetools import LRUCache
 from tokenizers import Tokenizer
 
-from spin_dspy.lm.hub import fetch, onnx_session
+from spin_dspy.lm.hub import fetch, fork_safe_lock, onnx_session
 
 ENCODER = "Xenova/all-MiniLM-L6-v2"
 DIMENSIONS = 384
@@ -17,7 +16,7 @@ MAX_TOKENS = 128
 BATCH = 32
 
 _recent: LRUCache[str, np.ndarray] = LRUCache(maxsize=50_000)
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 
 @cache

@@ -1,19 +1,32 @@
 """One checked, counted and resumable call to a model."""
 
+import contextvars
+import logging
 import os
 import re
-from dataclasses import asdict
+import threading
+from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 import dspy
-from dspy.clients.call_result import CallResult
-from dspy.lm15 import Request, Response
-from dspy.utils.exceptions import LMTimeoutError
+from dspy.clients.call_result import CallResult, response_text
+from dspy.clients.execution import finalize, prepare
+from dspy.clients.requests import build_request
+from dspy.lm15 import Message, Request, Response
+from dspy.utils import exceptions
 
 from spin_dspy.errors import ModelError, without_login
+from spin_dspy.lm.server import settings_of
 from spin_dspy.lm.usage import Usage, active_meters
 
+SMALLEST_CONTEXT = 1000  # tokens; a server that reports fewer did not run out of room
+_FULL_CONTEXTS = {2**power - spare for power in range(11, 16) for spare in (0, 1)}
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
+# Many chat templates open the reasoning themselves, so a reply shows only where it ends.
+_REASONING = re.compile(r"(?s).*(?:</think(?:ing)?>|\[/THINK\])")
+
+logger = logging.getLogger(__name__)
 
 
 class BadReply(ModelError):
@@ -22,26 +35,27 @@ class BadReply(ModelError):
 
 def without_secrets(text: str, lm: Any) -> str:
     """Providers quote a rejected key in their errors, which may end up in logs and traces."""
-    for name, value in (*os.environ.items(), *lm.kwargs.items()):
+    for name, value in (*os.environ.items(), *settings_of(lm).items()):
         if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= 8:
             text = text.replace(value, "[hidden]")
     return without_login(text)
 
 
 def as_outage(error: Exception, lm: Any) -> ModelError:
-    for cause in (error, error.__cause__):  # DSPy wraps the embedded engine's errors
+    for cause in (error, error.__cause__):  # DSPy wraps an engine's own errors
         if isinstance(cause, ModelError):
             return cause
     if isinstance(error, ImportError):
         return ModelError(
-            f"{lm.model}: this provider needs the `litellm` extra of spin-dspy. "
-            f"For an OpenAI-compatible server, name the model hosted_vllm/{lm.model}"
+            f"{lm.model}: this provider, or one of its options, needs the `litellm` extra of "
+            "spin-dspy. For an OpenAI-compatible server, pass --api-base and name the model "
+            f"hosted_vllm/{lm.model}"
         )
     # DSPy reports its own read timeout as a transport error.
-    if isinstance(error, LMTimeoutError) or "read timeout" in str(error):
+    if isinstance(error, exceptions.LMTimeoutError) or "read timeout" in str(error):
         return ModelError(f"{lm.model}: no reply in time; if it is only slow, raise --timeout")
-    detail = str(error).removeprefix(f"[{lm.model}] ").strip().split("\n")[0][:500]
-    return ModelError(f"{lm.model}: the call failed: {without_secrets(detail, lm)}")
+    detail = str(error).removeprefix(f"[{lm.model}] ").strip().split("\n")[0]
+    return ModelError(f"{lm.model}: the call failed: {without_secrets(detail, lm)[:500]}")
 
 
 class Exchange:
@@ -54,41 +68,120 @@ class Exchange:
     def __init__(self, lm: dspy.BaseLM) -> None:
         self._lm = lm
         self._fresh: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        self.cut_off_at: int | None = None  # the token limit that a reply ran into
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._lm, name)
 
-    def __call__(self, request: Request, **options: Any) -> Response:
-        meters = active_meters()
-        for meter in meters:
-            meter.admit()
-        prompt = [{"role": "system", "content": str(request.system or "")}]
-        prompt += [{"role": m.role, "content": m.text or ""} for m in request.messages]
+    def __call__(self, request: Request, cache: bool | None = None, **options: Any) -> Response:
+        lm = self._lm
+        call = prepare(lm, request, {}, cache=cache, rollout_id=options.get("rollout_id"))
         key = {
             "spin_reply": 2,
-            "model": request.model,
-            "endpoint": self._lm.kwargs.get("api_base"),
-            "prompt": prompt,
-            "config": repr(asdict(request.config)),
-            "rollout": repr(options.get("rollout_id", self._lm.kwargs.get("rollout_id"))),
+            "request": call.key(lm)["request"],
+            "server": [settings_of(lm).get("api_base"), getattr(lm.engine, "body", None)],
+            "rollout": repr(call.rollout_id),
         }
-        cached = dspy.cache.get(key) if self._lm.cache else None
+        cached = dspy.cache.get(key) if call.cache else None
         if cached:
-            (response,) = CallResult.load(cached).responses
+            _admit()
+            response = finalize(lm, call, CallResult.load(cached))  # for DSPy's history
         else:
-            response = self._lm(request, **{**options, "cache": False})
+            response = self._send(request, options)
+        text = response_text(response) or ""
+        prompt = [{"role": "system", "content": str(request.system or "")}]
+        prompt += [{"role": m.role, "content": m.text or ""} for m in request.messages]
         sent, received = response.usage.input_tokens or 0, response.usage.output_tokens or 0
-        for meter in meters:
+        for meter in active_meters():
             meter.add(Usage(0, sent, received, bool(cached)))
-            meter.last_exchange = (prompt, response.text or "")
+            meter.last_exchange = (prompt, text)
+        _require_whole_prompt(lm.model, " ".join(part["content"] for part in prompt), sent)
         if response.finish_reason == "length":
-            raise BadReply(f"{request.model}: the reply was cut off at the token limit")
-        if response.finish_reason == "content_filter" or not response.text:
-            raise BadReply(f"{request.model}: the model refused to answer, or said nothing")
-        if self._lm.cache and not cached:
-            self._fresh.append((key, CallResult((response,)).dump()))
+            self.cut_off_at = request.config.max_tokens or received
+            raise BadReply(f"{lm.model}: the reply was cut off at the token limit")
+        if response.finish_reason == "content_filter" or not (text or response.tool_calls):
+            raise BadReply(f"{lm.model}: the model refused to answer, or said nothing")
+        if call.cache and not cached and (response.logprobs or request.config.logprobs is None):
+            stored = CallResult((replace(response, provider_data=None),), [text])
+            self._fresh.append((key, stored.dump()))
+        if reasoning := _REASONING.match(text):
+            return replace(response, message=Message.assistant(text[reasoning.end() :]))
         return response
 
     def keep(self) -> None:
         for key, record in self._fresh:
             dspy.cache.put(key, record)
+
+    def forget(self) -> None:
+        self._fresh.clear()
+
+    def _send(self, request: Request, options: dict[str, Any]) -> Response:
+        """Do without what the model refuses, and tell a refused prompt from a lasting refusal."""
+        lm, config = self._lm, request.config
+        try:
+            return _in_time(lm, request, options)
+        except exceptions.ContextWindowExceededError as error:
+            raise BadReply(str(as_outage(error, lm))) from None
+        except (exceptions.LMInvalidRequestError, exceptions.LMAuthError) as error:
+            if error.status in (401, 404) or isinstance(error, exceptions.LMUnsupportedModelError):
+                raise
+            refusal = str(as_outage(error, lm))
+        if config.temperature is not None and "temperature" in refusal.lower():
+            response = self._send(_without(request, "temperature"), options)
+            if lm.kwargs.pop("temperature", None) is not None:
+                logger.warning("no temperature is sent from now on. %s", refusal)
+            return response
+        if config.logprobs is not None:
+            return self._send(_without(request, "logprobs"), options)
+        # Some providers report a wrong name or an empty account as a bad request too.
+        _in_time(lm, build_request(lm, "Say OK."), options)
+        raise BadReply(refusal)
+
+
+def _without(request: Request, option: str) -> Request:
+    return replace(request, config=replace(request.config, **{option: None}))
+
+
+def _admit() -> None:
+    for meter in active_meters():
+        meter.admit()
+
+
+def _in_time(lm: dspy.BaseLM, request: Request, options: dict[str, Any]) -> Response:
+    """DSPy times each read, not the reply, so a trickle gets as long as a stall with retries."""
+    _admit()
+    timeout = settings_of(lm).get("timeout")
+    if not isinstance(timeout, int | float) or dspy.settings.send_stream:
+        return _without_bulk_in_history(lm, lm(request, cache=False, **options))
+    reply: Future[Response] = Future()
+
+    def fetch() -> None:
+        try:
+            reply.set_result(lm(request, cache=False, **options))
+        except BaseException as error:
+            reply.set_exception(error)
+
+    # A pool's thread would keep the process from exiting while the server still trickles.
+    threading.Thread(target=contextvars.copy_context().run, args=[fetch], daemon=True).start()
+    if not wait([reply], timeout * (lm.num_retries + 1) + 2**lm.num_retries).done:
+        raise exceptions.LMTimeoutError()
+    return _without_bulk_in_history(lm, reply.result())
+
+
+def _without_bulk_in_history(lm: dspy.BaseLM, response: Response) -> Response:
+    """DSPy keeps 10,000 calls, which with their log-probabilities would take gigabytes."""
+    for entry in lm.history[-100:] if response.logprobs else ():
+        if entry.get("response") is response:
+            entry["response"] = replace(response, logprobs=None, provider_data=None)
+            entry["outputs"] = [response_text(response)]
+    return response
+
+
+def _require_whole_prompt(model: str, prompt: str, tokens_read: int) -> None:
+    """Ollama cuts a prompt to its context, and only the count of tokens shows it."""
+    fewer_than_words = SMALLEST_CONTEXT <= tokens_read < len(re.findall(r"[^\W_]+", prompt))
+    if fewer_than_words or (tokens_read in _FULL_CONTEXTS and len(prompt) > 3 * tokens_read):
+        raise BadReply(
+            f"{model}: the server read only {tokens_read} tokens of a prompt of {len(prompt)} "
+            "characters; give it a larger context (for Ollama, OLLAMA_CONTEXT_LENGTH)"
+        )

@@ -1,20 +1,25 @@
-"""Model files from the Hugging Face Hub."""
+"""Models from the Hugging Face Hub: fetching their files, and running them in process."""
 
+import os
+import threading
 from pathlib import Path
 
 import onnxruntime
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import hf_hub_download
 
 from spin_dspy.errors import ModelError
+
+# A threshold holds only for the weights that it was calibrated on.
+REVISIONS = {
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "Xenova/all-MiniLM-L6-v2": "751bff37182d3f1213fa05d7196b954e230abad9",
+}
 
 
 def fetch(repository: str, filename: str) -> Path:
     """Return a model file, downloading it once. A cached file needs no network."""
-    cached = try_to_load_from_cache(repository, filename)
-    if isinstance(cached, str):
-        return Path(cached)
     try:
-        return Path(hf_hub_download(repository, filename))
+        return Path(hf_hub_download(repository, filename, revision=REVISIONS[repository]))
     except Exception as error:  # the Hub client raises its own, its HTTP library's and OS errors
         raise ModelError(
             f"cannot download {filename} of {repository} from huggingface.co: {error}\n"
@@ -27,3 +32,16 @@ def onnx_session(graph: Path) -> onnxruntime.InferenceSession:
     # Spinning threads slow everything down as soon as another model or process wants a core.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     return onnxruntime.InferenceSession(graph, options)
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A fork waits for this lock. A child would else inherit it held, by a thread that is gone.
+
+    The hooks stay for good, so make such a lock once, at the top of a module.
+    """
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock

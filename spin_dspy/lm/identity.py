@@ -2,18 +2,28 @@
 
 import logging
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import dspy
+from dspy.clients.backend_selection import CLIENT_KEYS
 from dspy.lm15 import Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, model_serializer
 
 from spin_dspy.errors import ModelError
+from spin_dspy.lm.embedded.engine import MODEL_NAME, REPOSITORY
+from spin_dspy.lm.embeddings import ENCODER
+from spin_dspy.lm.hub import REVISIONS
 from spin_dspy.lm.models import API_BASE_VARIABLE, choose_model
+from spin_dspy.lm.server import settings_of
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_CONNECTION = CLIENT_KEYS - {"api_version"} | {"engine", "model", "cache"}
+_SECRET = re.compile("key|token(?!s)|secret|passw|auth|credential|header", re.IGNORECASE)
+_PLAIN = re.compile(r"[^./:@\\]{0,64}")  # cannot name a host or a file
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +31,55 @@ logger = logging.getLogger(__name__)
 class ModelIdentity(BaseModel):
     name: str
     api_base: str | None = None  # without any user, password or query
+    options: dict[str, Any] = {}  # such as max_tokens; never a key or an address
+    revisions: dict[str, str] = {}  # of the weights from the Hub that its scores rest on
+
+    @model_serializer(mode="wrap")
+    def _without_empty(self, dump: Callable[[Self], dict[str, Any]]) -> Any:
+        """A file from before these fields is written back as it was."""
+        return {name: value for name, value in dump(self).items() if value != {}}
 
     @classmethod
     def of(cls, lm: dspy.BaseLM) -> Self:
-        if not (base := lm.kwargs.get("api_base")):
-            return cls(name=lm.model)
-        parts = urlsplit(base)
-        host = parts.netloc.rpartition("@")[2]
-        return cls(name=lm.model, api_base=f"{parts.scheme}://{host}{parts.path}")
+        settings = settings_of(lm)
+        given = {name: value for name, value in settings.items() if value is not None}
+        if "temperature" not in settings:
+            given["temperature"] = None  # it was taken out, and must not come back
+        elif settings["temperature"] == 0:
+            del given["temperature"]
+        identity = cls(name=lm.model, options=_harmless_options(given))
+        if unsaved := sorted(given.keys() - identity.options.keys() - _CONNECTION):
+            logger.warning("not saved, as it could be a key or an address: %s", ", ".join(unsaved))
+        used = [ENCODER, REPOSITORY] if lm.model == MODEL_NAME else [ENCODER]
+        identity.revisions = {repository: REVISIONS[repository] for repository in used}
+        if base := settings.get("api_base"):
+            parts = urlsplit(base)
+            identity.api_base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        return identity
 
     def connect(self) -> dspy.LM:
         """A file must not be able to send its reader's key and queries to a host of its choice."""
+        options = _harmless_options(self.options)
         if self.api_base is None:
-            return choose_model(self.name)
+            return choose_model(self.name, options=options)
         local = urlsplit(self.api_base).hostname in _LOOPBACK
         if base := os.environ.get(API_BASE_VARIABLE) or (self.api_base if local else None):
-            return choose_model(self.name, base)
+            return choose_model(self.name, base, options=options)
         return dspy.LM(self.name, engine=_Unconnected(self), cache=False, num_retries=0)
+
+
+def _harmless_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {n: v for n, v in options.items() if n not in _CONNECTION and _harmless(n, v)}
+
+
+def _harmless(name: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(k not in _CONNECTION and _harmless(f"{name} {k}", v) for k, v in value.items())
+    if isinstance(value, list | tuple):
+        return all(_harmless(name, item) for item in value)
+    if isinstance(value, str):
+        return bool(_PLAIN.fullmatch(value)) and not _SECRET.search(name)
+    return value is None or isinstance(value, int | float)
 
 
 @dataclass(frozen=True)
@@ -69,14 +111,24 @@ class ModelSource:
         return self._recorded
 
     def warn_if_other(self, lm: dspy.BaseLM, recorded: ModelIdentity | None) -> None:
-        if recorded and lm.model != recorded.name and lm.model not in self._warned_of:
+        if recorded is None or lm.model in self._warned_of:
+            return
+        then, now = recorded.name, lm.model
+        for name, revision in recorded.revisions.items():
+            if then == now and revision != REVISIONS.get(name):
+                then, now = f"{name}@{revision}", f"{name}@{REVISIONS.get(name)}"
+        if then != now:
             self._warned_of.add(lm.model)
             logger.warning(
                 "This program's threshold was calibrated on %s and does not hold for %s. "
                 "Compile again on that model.",
-                recorded.name,
-                lm.model,
+                then,
+                now,
             )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle must hold no key."""
+        return type(self), (self.given and self.given.copy(api_key=None),)

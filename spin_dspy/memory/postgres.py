@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -160,6 +160,9 @@ class PostgresMemory:
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError("a Postgres memory cannot be pickled with its password: save JSON instead")
+
     def __repr__(self) -> str:
         return f"<PostgresMemory {self.name!r} at {self._server}>"
 
@@ -221,6 +224,7 @@ def _settings(url: str) -> dict[str, Any]:
 
 
 def _configure(connection: Connection) -> None:
+    _reach_pgvector(connection)
     register_vector(connection)
     connection.execute("SELECT set_config('hnsw.ef_search', %s, false)", [str(SEARCH_BREADTH)])
 
@@ -248,6 +252,7 @@ def _prepare(connection: Connection, name: str) -> int:
     with connection.transaction():
         _lock(connection, 0)
         _require_pgvector(connection)
+        _reach_pgvector(connection)
         if not _exists(connection, "spin_memory_schema"):
             connection.execute(sql.SQL(_CATALOGUE).format(version=VERSION))
         [(version,)] = connection.execute("SELECT max(version) FROM spin_memory_schema")
@@ -279,3 +284,17 @@ def _require_pgvector(connection: Connection) -> None:
                 "pgvector is not enabled in this database: have a superuser run "
                 "CREATE EXTENSION vector"
             ) from None
+
+
+def _reach_pgvector(connection: Connection) -> None:
+    """Hosted servers often keep extensions in a schema that is not on the search path."""
+    [(schema, usable)] = connection.execute(
+        "SELECT extnamespace::regnamespace::text, has_schema_privilege(extnamespace, 'USAGE') "
+        "FROM pg_extension WHERE extname = 'vector'"
+    )
+    if not usable:
+        raise InputError(f"pgvector is in the schema {schema}: have USAGE on it granted to you")
+    connection.execute(
+        "SELECT set_config('search_path', current_setting('search_path') || ', ' || %s, false)",
+        [schema],
+    )

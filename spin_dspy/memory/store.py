@@ -1,6 +1,5 @@
 """The contract of a store of logged steps, the default store, and opening one."""
 
-import threading
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, pairwise
 from typing import Protocol, Self
@@ -9,8 +8,11 @@ import numpy as np
 
 from spin_dspy.errors import InputError
 from spin_dspy.lm.embeddings import DIMENSIONS, embed
+from spin_dspy.lm.hub import fork_safe_lock
 from spin_dspy.memory.steps import LoggedStep, search_text
 from spin_dspy.memory.steps import logged_steps as logged_steps  # the manual imports it from here
+
+_lock = fork_safe_lock()  # not one for each memory, so that a memory can be pickled
 
 
 class Memory(Protocol):
@@ -36,17 +38,16 @@ class EmbeddedMemory:
         self._by_text: dict[str, list[LoggedStep]] = {}
         self._texts: list[str] = []
         self._vectors = np.empty((0, DIMENSIONS), dtype=np.float32)
-        self._lock = threading.Lock()
         self.add(steps)
 
     @property
     def steps(self) -> list[LoggedStep]:
-        with self._lock:
+        with _lock:
             return list(self._steps)
 
     def add(self, steps: Iterable[LoggedStep]) -> None:
         given = list(steps)
-        with self._lock:
+        with _lock:
             for step in given:
                 if step not in self._steps:
                     self._steps[step] = None
@@ -58,7 +59,7 @@ class EmbeddedMemory:
         if k < 1 or not self._steps:
             return []
         vector = embed([search_text(task, agent)])[0]
-        with self._lock:
+        with _lock:
             self._embed_new_texts()
             allowed = (step for step in self._ranked(vector) if step.scenario != exclude_scenario)
             return list(islice(allowed, k))

@@ -8,7 +8,7 @@ import dspy
 from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.modules.prompted import Demo, Prompted
-from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.agents import Agent, Agents, as_agents
 from spin_dspy.signatures.planning import PLAN_FORMAT, RepairPlan, WritePlan
 
 _DEMO_AGENT = re.compile(r"^#Agent\d+: (.+)$", re.MULTILINE)
@@ -21,11 +21,14 @@ def describe(agents: Sequence[Agent]) -> str:
 class PlanWriter(Prompted):
     """A model that has a plan pattern is held to it. Others write freely."""
 
-    def write(self, inputs: Demo, agents: Sequence[Agent], scenario: str | None) -> dspy.Prediction:
+    def write(self, inputs: Demo, team: Agents | None, scenario: str | None) -> dspy.Prediction:
+        agents = as_agents(team)
         names = {agent.name for agent in agents}
         inputs = {**inputs, "query": clip(inputs["query"], QUERY_CHARACTERS)}
         demos = self.demos_for(
-            inputs, scenario, lambda demo: set(_DEMO_AGENT.findall(demo["plan"])) <= names
+            inputs,
+            scenario,
+            lambda demo: "plan" in demo and set(_DEMO_AGENT.findall(demo["plan"])) <= names,
         )
         signature, listed = self.predict.signature, describe(agents)
         if pattern := capabilities().plan_pattern:
@@ -47,7 +50,7 @@ class Planner(PlanWriter):
         super().__init__(WritePlan)
 
     def forward(
-        self, query: str, agents: Sequence[Agent], scenario: str | None = None
+        self, query: str, agents: Agents | None = None, scenario: str | None = None
     ) -> dspy.Prediction:
         return self.write({"query": query}, agents, scenario)
 
@@ -63,7 +66,7 @@ class Repair(PlanWriter):
     def forward(
         self,
         query: str,
-        agents: Sequence[Agent],
+        agents: Agents | None,
         draft: str,
         problems: str,
         scenario: str | None = None,

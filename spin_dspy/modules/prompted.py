@@ -1,5 +1,6 @@
 """What the planner, repair, simulator and critic share: one predictor and its saved prompt."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from spin_dspy.lm.embeddings import embed
+from spin_dspy.lm.models import using
 
 Demo = dict[str, Any]
 
@@ -56,6 +58,15 @@ class Prompted(dspy.Module):
         super().__init__()
         self.predict = dspy.Predict(signature)
         self.pool: DemoPool | None = None
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> dspy.Prediction:
+        with using(self.predictors()[0].lm):  # None unless `set_lm` gave it a model of its own
+            return super().__call__(*arguments, **keywords)
+
+    async def aforward(self, *arguments: Any, **keywords: Any) -> dspy.Prediction:
+        # Looked up on the class, since DSPy warns of any other way to `forward`.
+        with using(self.predictors()[0].lm):
+            return await asyncio.to_thread(type(self).forward, self, *arguments, **keywords)
 
     @classmethod
     def locate(cls, demos: Sequence[Demo]) -> np.ndarray:

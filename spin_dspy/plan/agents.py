@@ -37,12 +37,20 @@ ASSETOPSBENCH_AGENTS = (
 
 
 def as_agents(agents: Agents | None) -> list[Agent]:
-    """Turn names into agents. `None` stands for AssetOpsBench's four."""
+    """Turn names and DSPy's tools into agents. `None` stands for AssetOpsBench's four."""
     if agents is None:
         return list(ASSETOPSBENCH_AGENTS)
     if isinstance(agents, str):
         raise InputError(f"agents must be a list of names or of Agent, not the text {agents!r}")
-    listed = [Agent(agent) if isinstance(agent, str) else agent for agent in agents]
+    listed = [_as_agent(agent) for agent in agents]
     if not listed or not all(isinstance(agent, Agent) for agent in listed):
-        raise InputError("agents must be a list of one or more names or Agent objects")
+        raise InputError("agents must be a list of one or more names, Agent objects or DSPy tools")
     return listed
+
+
+def _as_agent(given: Any) -> Any:
+    if hasattr(given, "as_function_tool"):  # a dspy.Tool, which may have side effects
+        tool = given.as_function_tool()
+        schemas = {tool.name: tool.parameters}
+        return Agent(tool.name, tool.description or "", given, side_effects=True, tools=schemas)
+    return Agent(given) if isinstance(given, str) else given

@@ -1,3 +1,4 @@
+import pickle
 import socket
 import subprocess
 import sys
@@ -103,6 +104,19 @@ def test_a_plain_user_is_told_to_enable_pgvector_and_can_then_read(database_url,
     assert open_memory(url).nearest("flow", "sensors") == [STEP]
 
 
+def test_pgvector_may_be_outside_the_search_path(database_url, plain_user):
+    execute(database_url, 'CREATE SCHEMA "Add-ons"; CREATE EXTENSION vector SCHEMA "Add-ons"')
+    open_memory(database_url).add([STEP])
+    assert open_memory(database_url).nearest("flow", "sensors") == [STEP]
+    execute(database_url, "SELECT FROM public.spin_memories")
+    refusal(plain_user[1], 'schema "Add-ons".*USAGE')
+
+
+def test_it_is_not_pickled_with_its_password(database_url):
+    with pytest.raises(InputError, match="password"):
+        pickle.dumps(open_memory(database_url))
+
+
 def test_a_server_without_pgvector_is_named_as_the_cause(database_url):
     # An empty table earlier on the search path hides the server's list of extensions.
     execute(
@@ -144,3 +158,16 @@ def test_the_missing_extra_is_named(closed_port):
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "InputError" in result.stderr
     assert ".[postgres]" in result.stderr
+
+
+@pytest.mark.slow
+def test_an_mlflow_store_in_postgres_names_its_missing_driver(closed_port, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"postgresql://me:hunter2@127.0.0.1:{closed_port}/db")
+    code = (
+        "import sys; sys.modules['psycopg'] = sys.modules['psycopg2'] = None\n"
+        "from spin_dspy.cli.main import main; sys.exit(main(['compare']))"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "needs the package psycopg" in result.stderr
+    assert "hunter2" not in result.stderr

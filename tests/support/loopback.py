@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from support.models import reply_to
 
 
-def _logprobs(text):
+def logprobs_of(text):
     def entry(token):
         other = {"true": "False", "false": "True"}.get(token.lower())
         top = [(token, 0.9), (other, 0.1)] if other else [(token, 1.0)]
@@ -27,7 +27,9 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(body)
             fault = server.fault(len(server.requests))
-        if fault == "stall":
+        if callable(fault):
+            fault(self, body)
+        elif fault == "stall":
             server.closing.wait(5)
         elif fault in (401, 429, 500):
             self.send(fault, {"error": {"message": f"no: {self.headers['Authorization']}"}})
@@ -46,7 +48,7 @@ class Handler(BaseHTTPRequestHandler):
             "finish_reason": "length" if fault == "cut off" else "stop",
         }
         if body.get("logprobs") and self.server.logprobs == "given":
-            choice["logprobs"] = _logprobs(text)
+            choice["logprobs"] = logprobs_of(text)
         usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110}
         self.send(200, {"id": "1", "model": body["model"], "choices": [choice], "usage": usage})
 
@@ -65,7 +67,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def model_server(script, fault=lambda number: None, logprobs="given"):
-    """`fault(n)` is what goes wrong with request n. `logprobs`: given, absent, rejected."""
+    """`fault(n)` is what goes wrong with request n, or a function of the handler and the body.
+
+    `logprobs` are given, absent or rejected.
+    """
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.script, server.fault, server.logprobs = script, fault, logprobs
     server.requests, server.lock, server.closing = [], threading.Lock(), threading.Event()

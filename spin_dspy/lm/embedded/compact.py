@@ -11,25 +11,7 @@ from dspy.adapters.base import Prompt
 from dspy.lm15 import Message
 from pydantic_core import to_jsonable_python
 
-DEFAULT_TEXT_LENGTH = 400
-DEFAULT_LIST_LENGTH = 8
 MAX_PLAN_STEPS = 6
-
-
-def bounded(schema: Any) -> Any:
-    """Give every text and list in a JSON Schema an end, since a small model can ramble for ever."""
-    if isinstance(schema, list):
-        return [bounded(part) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    schema = {key: bounded(part) for key, part in schema.items()}
-    if schema.get("type") == "string" and "enum" not in schema and "const" not in schema:
-        schema.setdefault("maxLength", DEFAULT_TEXT_LENGTH)
-    elif schema.get("type") == "array":
-        schema.setdefault("maxItems", max(DEFAULT_LIST_LENGTH, schema.get("minItems", 0)))
-    elif schema.get("type") == "object" and "properties" in schema:
-        schema.setdefault("additionalProperties", False)
-    return schema
 
 
 def plan_pattern(agents: Iterable[str]) -> str:
@@ -63,7 +45,7 @@ def fields_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str
 def reply_schema(signature: type[dspy.Signature], names: list[str]) -> dict[str, Any]:
     if text_field := _text_field(signature):
         return {"type": "string", "pattern": text_field[1]}
-    return bounded(fields_schema(signature, names))
+    return fields_schema(signature, names)
 
 
 def _as_json(value: Any) -> str:

@@ -1,43 +1,62 @@
 """SmolLM2-360M-Instruct as a DSPy engine: token-by-token decoding, held to a JSON Schema."""
 
+import asyncio
 import functools
 import json
 import logging
 import tempfile
-import threading
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob, Usage
-from dspy.utils.exceptions import LMInvalidRequestError
+from dspy.utils.exceptions import ContextWindowExceededError
 from huggingface_hub import cached_assets_path
 from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer
 
 from spin_dspy.errors import ModelError
-from spin_dspy.lm.hub import fetch, onnx_session
+from spin_dspy.lm.hub import fetch, fork_safe_lock, onnx_session
 
 MODEL_NAME = "embedded/SmolLM2-360M-Instruct"
 REPOSITORY = "HuggingFaceTB/SmolLM2-360M-Instruct"
-GRAPH_FILE = "int8-v1.onnx"  # rename when onnx_graph.py changes what it builds
+GRAPH_FILE = "int8-v1.onnx"  # rename when onnx_graph.py or the pinned revision changes
 REMEMBERED_TOKENS = 6000  # about 500 MB of attention cache
 MAX_TOKENS = 1024  # in one reply
+DEFAULT_TEXT_LENGTH = 400
+DEFAULT_LIST_LENGTH = 8
 ALTERNATIVES = 5
+ANY_OBJECT = {"type": "object", "additionalProperties": True}
 JSON_STYLE: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 logger = logging.getLogger(__name__)
 Cache = list[np.ndarray]
-_turn = threading.Lock()  # one call already uses every core, so calls take turns
+_turn = fork_safe_lock()  # one call already uses every core, so calls take turns
 
 
 class EmbeddedEngine:
     """Holds no state: all engines share one copy of the weights, loaded on first use."""
 
-    def complete(self, request: Request) -> Response:
+    # With these, DSPy's JSON adapter hands over its schema, so anyone's module can run here.
+    supports_response_schema = True
+    supported_params = frozenset({"response_format", "temperature", "max_tokens", "seed"})
+
+    def complete(self, request: Request) -> Any:
         with _turn:
             return _decoder().complete(request)
+
+    def dump_state(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def load_state(cls, state: dict[str, Any]) -> Self:
+        return cls()
+
+
+class AsyncEmbeddedEngine(EmbeddedEngine):
+    async def complete(self, request: Request) -> Response:
+        return await asyncio.to_thread(super().complete, request)
 
 
 @functools.cache
@@ -56,6 +75,22 @@ def _graph_file(config: dict[str, Any]) -> Path:
             (Path(folder) / GRAPH_FILE).write_bytes(graph.SerializeToString())
             (Path(folder) / GRAPH_FILE).replace(path)
     return path
+
+
+def _bounded(schema: Any) -> Any:
+    """Give every text and list in a JSON Schema an end, since a small model can ramble for ever."""
+    if isinstance(schema, list):
+        return [_bounded(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _bounded(part) for key, part in schema.items()}
+    if schema.get("type") == "string" and "enum" not in schema and "const" not in schema:
+        schema.setdefault("maxLength", DEFAULT_TEXT_LENGTH)
+    elif schema.get("type") == "array":
+        schema.setdefault("maxItems", max(DEFAULT_LIST_LENGTH, schema.get("minItems", 0)))
+    elif schema.get("type") == "object" and "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -87,11 +122,13 @@ class Decoder:
         prompt = self._chat(messages)
         max_tokens = min(config.max_tokens or MAX_TOKENS, MAX_TOKENS)
         if len(prompt) + max_tokens > self.context:
-            raise LMInvalidRequestError(
-                f"a prompt of {len(prompt)} tokens is too long for the embedded model; "
+            raise ContextWindowExceededError(
+                message=f"a prompt of {len(prompt)} tokens is too long for the embedded model; "
                 "shorten it, or choose a larger model with --lm"
             )
-        matcher = self._matcher((config.response_format or {}).get("schema"))
+        matcher = self._matcher(
+            config.response_format and config.response_format.get("schema", ANY_OBJECT)
+        )
         random = np.random.default_rng(zlib.crc32(repr((messages, config.seed)).encode()))
         reply: list[int] = []
         logprobs: list[TokenLogprob] = []
@@ -133,7 +170,7 @@ class Decoder:
             grammar = LLMatcher.grammar_from_regex((schema or {}).get("pattern", "(?s:.*)"))
         else:
             options: Any = {**JSON_STYLE, "coerce_one_of": True, "lenient": True}
-            grammar = LLMatcher.grammar_from_json_schema(schema, options)
+            grammar = LLMatcher.grammar_from_json_schema(_bounded(schema), options)
         return LLMatcher(self.vocabulary, grammar, log_level=0)
 
     def _chat(self, messages: list[tuple[str, str]]) -> list[int]:
