@@ -46,11 +46,12 @@ def choose_model(
     `dspy.LM`, and a None among them takes a default out.
     """
     options = dict(options or {})
+    if not (embedded := name in (EMBEDDED, MODEL_NAME)):
+        name, connection = _located(name, options.pop("api_base", api_base))
     try:
-        if name in (EMBEDDED, MODEL_NAME):
+        if embedded:
             lm = _embedded(cache, options)
         else:
-            name, connection = _located(name, options.pop("api_base", api_base))
             lm = _remote(name, {"cache": cache, "timeout": timeout, **connection, **options})
         build_request(lm, "a bad option should show before any call")
     except (LMError, TypeError, ValueError) as error:
@@ -83,12 +84,14 @@ def _located(name: str, api_base: str | None) -> tuple[str, dict[str, Any]]:
     if base and not _has_provider(name):
         name = OWN_SERVER + name
     if "/" not in name:
-        raise ValueError(f"use {EMBEDDED}, PROVIDER/MODEL, or a name with --api-base")
+        raise InputError(
+            f"unknown model {name!r}: use {EMBEDDED}, PROVIDER/MODEL, or a name with --api-base"
+        )
     # The environment's server and key are for self-hosted models, and never go to a provider.
     if not base or not (api_base or name.startswith(OWN_SERVER)):
         return name, {}
     if not str(base).startswith(("http://", "https://")):
-        raise ValueError("the API base must start with http:// or https://")
+        raise InputError("the API base must start with http:// or https://")
     # `openai/` would otherwise post to /responses, which most servers lack.
     connection = {"api_base": base, "model_type": "chat"}
     if key := os.environ.get(API_KEY_VARIABLE):
