@@ -65,6 +65,16 @@ def write_files(folder: Path, outcomes: Path, count: int) -> None:
     outcomes.write_text("".join(json.dumps(label) + "\n" for label in labels))
 
 
+def write_chats(folder: Path, count: int) -> None:
+    """Write OpenAI conversations of two turns each, so that half of the runs have a context."""
+    folder.mkdir(parents=True)
+    runs = generated_runs(count)
+    with (folder / "chats.jsonl").open("w") as file:
+        for first, second in zip(runs, runs, strict=False):
+            messages = [*_as_messages(first), *_as_messages(second)]
+            file.write(json.dumps({"id": first["id"], "messages": messages}) + "\n")
+
+
 def generated_runs(count: int, seed: int = 0) -> Iterator[Record]:
     """Tight, padded, doubled and insufficient plans, with outputs of very unequal lengths."""
     rng = random.Random(seed)
@@ -114,6 +124,17 @@ def _step(
         "args": {"asset": words["asset"], "site": words["site"]},
         "output": expected if tool == "none" else json.dumps(result, indent=2),
     }
+
+
+def _as_messages(run: Record) -> Iterator[Record]:
+    yield {"role": "user", "content": run["query"]}
+    for number, step in enumerate(run["steps"]):
+        call_id = f"call_{run['id']}_{number}"
+        function = {"name": step["tool"], "arguments": json.dumps(step["args"])}
+        calls = [{"id": call_id, "type": "function", "function": function}]
+        yield {"role": "assistant", "content": None, "tool_calls": calls}
+        yield {"role": "tool", "tool_call_id": call_id, "content": step["output"]}
+    yield {"role": "assistant", "content": run["answer"]}
 
 
 def _as_saved_run(run: Record) -> Record:

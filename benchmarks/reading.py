@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from generated_logs import write_files, write_lines
+from generated_logs import write_chats, write_files, write_lines
 
 METHODS = ("read_logs", "json_kept", "json_dropped")
 
@@ -104,12 +104,14 @@ def main() -> None:
             files, lines, labels = scratch / "files", scratch / "lines", scratch / "labels.jsonl"
             write_files(files, labels, count)
             write_lines(lines, count)
+            write_chats(chats := scratch / "chats", count)
             title = f"{count:,} synthetic runs"
             compare(f"{title}, a file each", [files], options.repeats, scratch)
             compare(
                 f"{title}, a file each, and outcomes", [files, labels], options.repeats, scratch
             )
             compare(f"{title}, JSON Lines", [lines], options.repeats, scratch)
+            compare(f"{title}, chats", [chats], options.repeats, scratch)
             if options.compile:
                 time_compile(title, lines, scratch)
     real = options.shared.resolve() / "assetopsbench" / "trajectory"

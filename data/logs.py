@@ -4,19 +4,26 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from spin_dspy.data.outcomes import apply_outcomes
 from spin_dspy.data.readers import (
     artifact,
     assetopsbench,
+    chat,
     joins,
     journal,
     judgements,
+    langsmith,
     minimal,
+    mlflow_traces,
+    objects,
+    otlp,
+    plan_execute,
     plan_files,
-    tables,
+    react,
 )
 from spin_dspy.data.readers.collect import Collection, Skip
 from spin_dspy.data.readers.found import Origin
@@ -24,28 +31,39 @@ from spin_dspy.data.readers.names import RunIndex, name_runs
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 
-if TYPE_CHECKING:
-    from datasets import Dataset, DatasetDict
-
 PathName: TypeAlias = str | os.PathLike[str]
-Source: TypeAlias = "PathName | Dataset | DatasetDict"
 
 # The first reader that recognises a record reads it.
 READERS = (
     journal.READER,
     minimal.READER,
+    mlflow_traces.READER,
+    otlp.READER,
+    langsmith.READER,
+    react.READER,
+    plan_execute.READER,
     assetopsbench.READER,
     artifact.READER,
+    chat.READER,
     judgements.REPORTS,
     judgements.JUDGE_LOGS,
     judgements.SCENARIOS,
     plan_files.REPLIES,
     plan_files.PLAN_FILES,
+    minimal.OTHER_KEYS,
 )
 
 LINES_SHOWN = 30  # of each kind, in a summary or an error
 FILES_APART = 10  # more files than this with one fault share a line
 NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Named:
+    """Logs in memory, with the name that messages and figures by source give them."""
+
+    name: str
+    logs: Any
 
 
 @dataclass
@@ -72,6 +90,11 @@ class Logs:
             lines[0] += f", {synthetic:,} synthetic"
         sources = Counter(run.source for run in runs)
         lines += _first([f"  {name}: {_count(count, 'run')}" for name, count in sources.items()])
+        if inferred := sum(run.inferred_dependencies for run in runs):
+            lines.append(
+                f"dependencies are inferred for {_count(inferred, 'run')}: "
+                "a step depends on every step whose result was known before it"
+            )
         for title, files in (
             ("copies, counted once", self.copies),
             ("runs with no steps, left out", self.empty),
@@ -84,17 +107,22 @@ class Logs:
 
 
 def read_logs(
-    paths: "Source | Iterable[Source]",
+    paths: Any,
     outcomes: PathName | Iterable[PathName] = (),
     strict: bool = False,
 ) -> Logs:
-    """Read files, folders (in depth) and Hugging Face datasets, and join what belongs together.
+    """Read logs, and join what belongs together.
+
+    `paths` is one of these or a list of them: a file, a folder (read in depth), a Hugging Face
+    dataset, a DataFrame, an MLflow trace, a `dspy.ReAct` prediction, a `Run` or a dictionary.
 
     A later outcomes file overrides an earlier one, and any overrides a label in a log or a bundled
     one. Raises `InputError` for a missing path, a faulty outcomes file, logs without a single run,
     and with `strict` for any skip.
     """
-    collection = _collect(paths)
+    collection = Collection(READERS)
+    _add_sources(collection, paths, "dataset")
+    collection.assemble()
     for reader in READERS:
         reader.join(collection)
     collection.runs = joins.drop_copies(collection.runs)
@@ -115,35 +143,58 @@ def _run_warnings(collection: Collection) -> list[str]:
     """Give each warning once, with the runs that it is about."""
     about = defaultdict(list)
     for found in collection.runs:
-        for warning in found.warnings:
+        for warning in dict.fromkeys(found.warnings):
             about[warning].append(collection.shown(found.location))
     return [f"{_some(files)}: {warning}" for warning, files in about.items()]
 
 
-def _collect(paths: "Source | Iterable[Source]") -> Collection:
-    collection = Collection(READERS)
-    single = isinstance(paths, str | os.PathLike | Mapping) or hasattr(paths, "features")
-    listed: Any = [paths] if single else paths
-    for position, source in enumerate(listed, 1):
-        name = "dataset" if position == 1 else f"dataset{position}"
-        if isinstance(source, str | os.PathLike):
-            collection.add_path(source)
-        elif hasattr(source, "num_columns") and isinstance(source, Mapping):
-            for part, dataset in source.items():
-                collection.add_rows(
-                    Origin(f"{name}/{part}", True), enumerate(tables.dataset_rows(dataset), 1)
-                )
-        elif hasattr(source, "num_columns") and hasattr(source, "features"):
-            collection.add_rows(Origin(name, True), enumerate(tables.dataset_rows(source), 1))
-        else:
-            raise InputError(f"logs must be paths or datasets, not {type(source).__name__}")
-    return collection
+def _add_sources(collection: Collection, given: Any, name: str) -> None:
+    """Add paths, tables and objects. Lists of them may be nested, or be generators."""
+    if _is_path(given):
+        collection.add_path(given)
+    elif isinstance(given, Named):
+        _add_sources(collection, given.logs, given.name)
+    elif hasattr(given, "num_columns") and isinstance(given, Mapping):
+        for part, dataset in given.items():
+            _add_sources(collection, dataset, f"{name}/{part}")
+    elif _is_table(given):
+        collection.add_rows(Origin(name, in_table=True), enumerate(objects.table_rows(given), 1))
+    elif _is_record(given):
+        collection.add_rows(Origin(name), [(1, objects.as_record(given))])
+    elif not isinstance(given, Iterable) or isinstance(given, bytes):
+        raise InputError(f"logs must be paths, tables, traces or runs, not {type(given).__name__}")
+    else:
+        for are_records, listed in groupby(enumerate(given, 1), lambda item: _is_record(item[1])):
+            if are_records:
+                collection.add_rows(Origin(name), ((n, objects.as_record(r)) for n, r in listed))
+                continue
+            for position, source in listed:
+                is_list = isinstance(source, list | tuple)
+                suffix = f"/{position}" if is_list else position if position > 1 else ""
+                _add_sources(collection, source, f"{name}{suffix}")
+
+
+def _is_path(given: object) -> bool:
+    return isinstance(given, str | os.PathLike)
+
+
+def _is_table(given: object) -> bool:
+    return hasattr(type(given), "num_columns") or hasattr(type(given), "itertuples")
+
+
+def _is_record(given: object) -> bool:
+    can_open = any(
+        hasattr(type(given), name) for name in ("to_dict", "toDict", "_asdict", "model_dump")
+    )
+    return (can_open or isinstance(given, Mapping | Run)) and not _is_table(given)
 
 
 def _check_skips(collection: Collection, strict: bool) -> None:
     reasons = _first([f"  {line}" for line in _skip_lines(collection.skipped)])
     if not collection.runs:
-        reasons += _first([f"  {file}: the run has no steps" for file in collection.empty])
+        reasons += _first(
+            [f"  {file}: the run has no steps, or called no tool" for file in collection.empty]
+        )
         if others := len(collection.scenarios) + len(collection.grades):
             reasons.append(f"  {others:,} scenarios or grades were read, which only add to runs")
         hint = ["  looked for .json, .jsonl, .parquet and .txt files, and saved datasets"]

@@ -29,6 +29,7 @@ _HEADER_WITHIN = 50  # rows, so that titles and notes may stand above it
 _SEPARATORS = ",;\t|"
 _NULLS = ("", "null", "none", "never", "nan", "na", "n/a", "-")
 _STEP = re.compile(r"(\d{1,9})(?:[.,]0+)?")
+_BRACKETS = str.maketrans("", "", "[](){}'\"")
 _STEP_RANGE = re.compile(r"([1-9]\d{0,4})(?:\.0+|-(\d{1,5}))?")
 # With the words that German, French, Spanish, Italian and Dutch spreadsheets save.
 _TRUE = ("", "true", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero", "vero", "waar")
@@ -119,7 +120,7 @@ def read_outcomes(path: Path) -> list[OutcomeRow]:
     has_answers = any("answered_at" in row for _, row in rows)
     for line, row in rows:
         try:
-            if label := _label(row, line, has_answers):
+            if label := _outcome_row(row, line, has_answers):
                 labels.append(label)
         except Unreadable as error:
             raise InputError(f"{path}, line {line}: {error}") from error
@@ -211,23 +212,31 @@ def _column(name: str) -> str:
     return "_".join(name.casefold().replace("-", " ").split())
 
 
-def _label(row: Record, line: int, has_answers: bool) -> OutcomeRow | None:
+def _outcome_row(row: Record, line: int, has_answers: bool) -> OutcomeRow | None:
     version = step_in(row, "version") or VERSION
     if version > VERSION:
         raise Unreadable(f"version {version}, but this release reads {VERSION}: upgrade spin-dspy")
-    name = row.get("run")
-    name = id_text(name) if isinstance(name, str | int | float) else None
-    if name is None:
+    if (name := id_text(row.get("run"))) is None:
         raise Unreadable("`run` is missing")
     if not any(column in row for column in LABEL_COLUMNS):
         raise Unreadable("`covered_at` is missing; write null if no prefix covers the query")
-    needed, goals = steps_in(row, "needed"), steps_in(row, "goals")
-    said_none = any(_cell(row, column) in _NULLS[1:] for column in LABEL_COLUMNS)
-    unfilled = any(_cell(row, column) == UNFILLED for column in LABEL_COLUMNS)
-    if unfilled and not (needed or goals or said_none or step_in(row, "covered_at")):
+    if (label := label_in(row, has_answers)) is None:
         return None
-    label = Label(
-        step_in(row, "covered_at"),
+    return OutcomeRow(name, label, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
+
+
+def label_in(row: Record, has_answers: bool) -> Label | None:
+    """Read a label from cells as people type them. `None` if nobody has filled them in."""
+    needed, goals = steps_in(row, "needed"), steps_in(row, "goals")
+    cells = [_cell(row, column) for column in LABEL_COLUMNS]
+    covered_at, complete = step_in(row, "covered_at"), _flag(row, "complete")
+    # An empty `covered_at` says "none", unless a `?` beside it shows that the row is untouched.
+    left_empty = "covered_at" in row and UNFILLED not in cells
+    never = left_empty or not complete or any(cell in _NULLS[1:] for cell in cells)
+    if not (needed or goals or covered_at or never):
+        return None
+    return Label(
+        covered_at,
         step_in(row, "answered_at"),
         _flag(row, "sure"),
         str(row.get("labelled_by") or "").strip() or None,
@@ -235,14 +244,14 @@ def _label(row: Record, line: int, has_answers: bool) -> OutcomeRow | None:
         needed=needed,
         goals=goals,
         unscored=steps_in(row, "unscored") or frozenset(),
-        complete=_flag(row, "complete"),
+        complete=complete,
     )
-    return OutcomeRow(name, label, line, step_in(row, "steps"), _cell(row, "plan_hash") or None)
 
 
 def _cell(row: Record, column: str) -> str:
     value = row.get(column)
-    return "" if value is None else str(value).strip().casefold()
+    text = "" if value is None else str(value).strip().casefold()
+    return UNFILLED if UNFILLED in text else text  # a proposal, until someone deletes its mark
 
 
 def step_in(row: Record, column: str) -> int | None:
@@ -261,7 +270,7 @@ def step_in(row: Record, column: str) -> int | None:
 
 def steps_in(row: Record, column: str) -> frozenset[int] | None:
     """Read step numbers from a list, or from text such as `1, 3-5`."""
-    text = _cell(row, column).strip("[](){}' ")
+    text = _cell(row, column).translate(_BRACKETS).strip()
     if text in _NULLS or text == UNFILLED:
         return None
     numbers: set[int] = set()

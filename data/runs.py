@@ -19,6 +19,7 @@ class StepRecord(Step):
     error: str | None = None
     grade: Status | None = None
     seconds: float | None = None
+    tokens: float | None = None  # its share of the model call that asked for it
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,8 @@ class Run:
     expected: str | None = None  # the scenario's expected behaviour: for judges only
     passed: bool | None = None  # a logged grade of the whole run
     effort: Mapping[str, float] = field(default_factory=dict)  # calls, tokens and seconds
+    context: str | None = None  # the end of the conversation before this query
+    inferred_dependencies: bool = False  # the log gave none
 
     @property
     def outcome(self) -> Label | None:

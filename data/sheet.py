@@ -6,7 +6,7 @@ from pathlib import Path
 from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows
 from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.found import Record
-from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.run_text import clipped, outputs_text, query_text, tasks_text
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 
@@ -40,7 +40,7 @@ class Sheet:
 def _row(run: Run) -> Record:
     return {
         "run": run.name,
-        "query": clipped(run.query, CELL),
+        "query": query_text(run, CELL),
         "plan": tasks_text(run, CELL),
         # Not left empty, which would read as "never" if the sheet's other columns were deleted.
         "covered_at": UNFILLED,

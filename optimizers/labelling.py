@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 COLUMNS = (
     *("run", "scenario", "steps", "covered_at", "answered_at", "sure", "labelled_by", "rationale"),
     *("checked_by", "checked_covered_at", "checked_answered_at", "plan_hash", "version"),
+    *("needed", "goals", "unscored", "complete"),
 )
 
 ENOUGH_TO_TELL = 20  # runs, to call a judge unfit
@@ -155,6 +156,11 @@ def _row(run: Run, judged: Label, rationale: str) -> Record:
         "labelled_by": label.labelled_by or "an existing label",
         "rationale": clipped(rationale, _RATIONALE),
     }
+    if label.needed:
+        row |= {
+            name: sorted(getattr(label, name) or ()) for name in ("needed", "goals", "unscored")
+        }
+        row["complete"] = label.complete
     if run.label:
         row["checked_by"] = judged.labelled_by
         row["checked_covered_at"] = judged.covered_at

@@ -110,7 +110,7 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
         )
         effort.update(_effort(logs))
     run = Run(logged.text, steps, effort=dict(effort))
-    content = content_hash((logged.text, logged.trajectory))
+    content = content_hash(record)
     return [FoundRun(run, content, scenario_id=id_text(logged.id))]
 
 

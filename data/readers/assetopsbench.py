@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.readers.calls import Call, call_steps, share_tokens
 from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
     FoundRun,
@@ -20,10 +21,10 @@ from spin_dspy.data.readers.found import (
     logged_step,
     output_text,
 )
+from spin_dspy.data.readers.keys import dependencies, references
 from spin_dspy.data.runs import Run, StepRecord
 
 _NO_TOOL = (None, "", "none", "None", "NONE", "null")
-_ARGUMENTS_IN_TASK = 300  # characters
 
 
 class _Step(Struct):
@@ -36,7 +37,8 @@ class _Step(Struct):
     agent: str | None = None
     tool: str | None = None
     tool_args: Record | str | None = None
-    dependencies: list[int] | None = None
+    dependencies: Any = None
+    depends_on: Any = None
     expected_output: str | None = None
     response: Any = None
     error: Any = None
@@ -101,13 +103,13 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
     history = record.get("trajectory") or record.get("history") or []
     if isinstance(history, list) and history and _is_turn(history[0]):
         history = {"turns": history}
-    logged: _Turns | _Planned
+    warnings: list[str] = []
     if isinstance(history, dict):
-        logged = msgspec.convert(history, _Turns, strict=False)
-        steps, effort = _from_turns(logged.turns or [], header.answer)
+        turns = msgspec.convert(history, _Turns, strict=False).turns
+        steps, effort = _from_turns(turns or [], header.answer)
     else:
         logged = msgspec.convert(record | {"trajectory": history}, _Planned, strict=False)
-        steps, effort = _from_plan(logged.plan or [], logged.trajectory or [])
+        steps, effort = _from_plan(logged.plan or [], logged.trajectory or [], warnings)
     check_size(header.question, len(steps))
     scenario = header.scenario
     if not isinstance(scenario, _Scenario):
@@ -118,9 +120,12 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
         answer=header.answer,
         expected=scenario.characteristic_form,
         effort=effort | _reported_effort(header),
+        inferred_dependencies=isinstance(history, dict),
     )
     scenario_id = id_text(scenario.id if header.scenario_id is None else header.scenario_id)
-    return [FoundRun(run, content_hash((header, logged)), id_text(header.run_id), scenario_id)]
+    # The whole record is hashed: a repeated trial may differ only in a timing that we do not read.
+    content, run_id = content_hash(record), id_text(header.run_id)
+    return [FoundRun(run, content, run_id, scenario_id, warnings=tuple(warnings))]
 
 
 READER = Reader(_recognises, _read)
@@ -135,21 +140,27 @@ def _is_turn(entry: object) -> bool:
 
 
 def _from_plan(
-    plan: list[_Step], results: list[_Step]
+    plan: list[_Step], results: list[_Step], warnings: list[str]
 ) -> tuple[list[StepRecord], dict[str, float]]:
     """Pair by step number: steps run in the order of their dependencies, or not at all."""
     waiting: dict[int, list[_Step]] = {}
     for place, result in enumerate(results, 1):
         waiting.setdefault(result.step or result.step_number or place, []).append(result)
     pairs: list[tuple[_Step, _Step | None]] = []
-    positions: dict[int, int] = {}
     for position, planned in enumerate(plan, 1):
         number = planned.step or planned.step_number or position
-        positions.setdefault(number, position)
         ran = waiting.get(number)
         pairs.append((planned, ran.pop(0) if ran else None))
     pairs += [(result, result) for unplanned in waiting.values() for result in unplanned]
-    steps = [_record(number, *pair, positions) for number, pair in enumerate(pairs, 1)]
+    positions: dict[str, int] = {}
+    for position, (step, _) in enumerate(pairs, 1):
+        positions.setdefault(str(step.step or step.step_number or position), position)
+    steps = []
+    for number, (step, outcome) in enumerate(pairs, 1):
+        named = references(step.dependencies or step.depends_on)
+        steps.append(
+            _record(number, step, outcome, dependencies(number, named, positions, warnings))
+        )
     effort: dict[str, float] = {}
     if results:
         effort["tool_calls"] = sum([result.tool not in _NO_TOOL for result in results])
@@ -158,9 +169,7 @@ def _from_plan(
     return steps, effort
 
 
-def _record(
-    number: int, planned: _Step, result: _Step | None, positions: dict[int, int]
-) -> StepRecord:
+def _record(number: int, planned: _Step, result: _Step | None, depends_on: list[int]) -> StepRecord:
     ran = result or planned
     tool = None if ran.tool in _NO_TOOL else ran.tool
     output = output_text(ran.response)
@@ -173,7 +182,7 @@ def _record(
         number=number,
         task=planned.task,
         agent=ran.server or ran.agent or "",
-        depends_on=[positions.get(step, step) for step in planned.dependencies or ()],
+        depends_on=depends_on,
         expected_output=planned.expected_output or "",
         tool=tool,
         args=arguments(ran.tool_args),
@@ -184,27 +193,23 @@ def _record(
 def _from_turns(
     turns: list[_Turn], answer: str | None
 ) -> tuple[list[StepRecord], dict[str, float]]:
-    """An agent writes no plan, so each of its tool calls stands for a step."""
-    calls = [call for turn in turns for call in turn.tool_calls or ()]
+    calls: list[Call] = []
+    for number, turn in enumerate(turns):
+        made = [
+            Call(c.name, c.input or c.arguments, number, output=c.output)
+            for c in turn.tool_calls or ()
+        ]
+        share_tokens(made, (turn.input_tokens or 0) + (turn.output_tokens or 0))
+        calls += made
     effort: dict[str, float] = {"tool_calls": len(calls), "api_calls": len(turns)}
     if any(turn.input_tokens for turn in turns):
         effort["tokens_sent"] = sum(turn.input_tokens or 0 for turn in turns)
         effort["tokens_received"] = sum(turn.output_tokens or 0 for turn in turns)
-    steps = [_call_record(number, call) for number, call in enumerate(calls, 1)]
+    steps = call_steps(calls)
     if turns and answer and not steps:
         task = "Answer without calling a tool"
         steps = [StepRecord(number=1, task=task, agent="", state="done", output=answer)]
     return steps, effort
-
-
-def _call_record(number: int, call: _Call) -> StepRecord:
-    # Some runners qualify a tool's name, as in mcp__iot__sites.
-    server, _, tool = call.name.removeprefix("mcp__").rpartition("__")
-    args = arguments(call.input or call.arguments)
-    listed = ", ".join(f"{name}={value}" for name, value in (args or {}).items())
-    task = f"Call {tool} with {listed[:_ARGUMENTS_IN_TASK]}" if listed else f"Call {tool}"
-    agent = server or tool
-    return logged_step(call.output, number=number, task=task, agent=agent, tool=tool, args=args)
 
 
 def _reported_effort(header: _Header) -> dict[str, float]:

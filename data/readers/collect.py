@@ -13,6 +13,7 @@ from spin_dspy.data.readers.found import (
     EmptyRun,
     Found,
     FoundGrade,
+    FoundPart,
     FoundRun,
     FoundScenario,
     Origin,
@@ -54,6 +55,7 @@ class Collection:
     empty: list[str] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    _parts: dict[object, tuple[str, int | None, list[FoundPart]]] = field(default_factory=dict)
     _typed: dict[str, str] = field(default_factory=dict)
     _visited: set[str] = field(default_factory=set)
 
@@ -99,6 +101,17 @@ class Collection:
         for row, reason in bad:
             self.skip(origin.path, f"row {row}: {reason}")
 
+    def assemble(self) -> None:
+        """Make runs of the spans and messages, now that all of them are in."""
+        for key in list(self._parts):
+            path, row, parts = self._parts.pop(key)
+            try:
+                self._add(parts[0].read([part.piece for part in parts]), path, row)
+            except EmptyRun:
+                self.empty.append(self.shown(path) + (f"#{row}" if row else ""))
+            except (Unreadable, msgspec.ValidationError) as error:
+                self.skip(path, f"row {row}: {error}" if row else error)
+
     def skip(self, path: str, reason: Exception | str) -> None:
         text = reason.strerror if isinstance(reason, OSError) and reason.strerror else str(reason)
         self.skipped.append(Skip(self.shown(path), text.removeprefix(f"{path}: ")))
@@ -110,6 +123,10 @@ class Collection:
         return self._typed.get(root, "") + path[len(root) :]
 
     def _read(self, record: object, origin: Origin) -> Sequence[Found]:
+        if isinstance(record, FoundRun):
+            return [record]
+        if isinstance(record, list):
+            record = {"messages": record}
         if not isinstance(record, dict):
             raise record if isinstance(record, Unreadable) else Unreadable("not a JSON object")
         for reader in self.readers:
@@ -130,6 +147,10 @@ class Collection:
                 self.scenarios.append(found)
             elif isinstance(found, FoundGrade):
                 self.grades.append((path, found))
+            elif isinstance(found, FoundPart):
+                key = found.read, found.group, None if found.across_files else path
+                first_row = (row or 1) if found.group else None
+                self._parts.setdefault(key, (path, first_row, []))[2].append(found)
             else:
                 found.path, found.row = path, None if found.whole_file else row
                 self.runs.append(found)

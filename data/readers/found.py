@@ -1,5 +1,6 @@
 """What a reader finds in a file, before the joins. A reader raises `Unreadable` otherwise."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
@@ -15,6 +16,8 @@ MAX_TEXT = 100_000  # characters in a query or a task; outputs may be longer
 Text = Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
 Id = str | int | float | None
 Record = dict[str, Any]
+
+QUERY_KEYS = ("query", "question", "input", "prompt", "request", "task", "goal", "objective")
 
 STATUSES: dict[str, Status] = {
     "accomplished": "accomplished",
@@ -49,13 +52,31 @@ class FoundRun:
     warnings: tuple[str, ...] = ()
     arm: str | None = None  # equal logs of two arms of an experiment are two runs
     folder: str | None = None  # the arm's folder, which names its source
+    turn: int = 1  # among the runs of one conversation
+    opening: int | None = None  # a hash that all the logs of one growing turn share
+    snapshot: bool = False  # another log holds more of this turn
     path: str = ""  # absolute, with forward slashes
     row: int | None = None  # its line or position, in a file that can hold many runs
     copies: tuple["FoundRun", ...] = ()
 
     @property
     def location(self) -> str:
-        return self.path if self.row is None else f"{self.path}#{self.row}"
+        return self.path + self.suffix
+
+    @property
+    def suffix(self) -> str:
+        """What tells the run from the others in its file."""
+        return (f"#{self.row}" if self.row else "") + (f":{self.turn}" if self.turn > 1 else "")
+
+
+@dataclass(frozen=True, slots=True)
+class FoundPart:
+    """A span or a message, which makes a run only with the others of its `group`."""
+
+    piece: Any
+    read: Callable[[list[Any]], Sequence[FoundRun]]  # takes all the pieces, in order
+    group: str | None
+    across_files: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,12 +95,26 @@ class FoundGrade:
     file: str | None = None
 
 
-Found = FoundRun | FoundScenario | FoundGrade
+Found = FoundRun | FoundPart | FoundScenario | FoundGrade
 
 
 def has(record: Record, *keys: str) -> bool:
     """Whether all the keys have values. Tables give every row every column, so null is absent."""
     return all(record.get(key) is not None for key in keys)
+
+
+def first_of(record: Record, keys: Iterable[str]) -> Any:
+    return next((record[key] for key in keys if record.get(key) is not None), None)
+
+
+def decoded(value: Any, any_value: bool = False) -> Any:
+    """Decode a list or an object, or with `any_value` anything, that a log holds as JSON text."""
+    if not isinstance(value, str) or not (any_value or value.lstrip().startswith(("{", "["))):
+        return value
+    try:
+        return from_json(value)
+    except ValueError:
+        return value
 
 
 def logged_step(
@@ -95,16 +130,16 @@ def logged_step(
 def content_hash(value: object) -> int:
     """Hash what was decoded and not the bytes, so that a copy saved another way is still one."""
     try:
-        return hash(msgspec.msgpack.encode(value))
+        return hash(msgspec.msgpack.encode(value, order="sorted"))
     except OverflowError:  # an integer beyond 64 bits, which only the slower JSON can hold
-        return hash(msgspec.json.encode(value))
+        return hash(msgspec.json.encode(value, order="sorted"))
 
 
-def id_text(value: Id) -> str | None:
+def id_text(value: object) -> str | None:
     """Give 7, 7.0 and "7" the same spelling."""
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else None
-    return None if value is None else str(value).strip() or None
+    return str(value).strip() or None if isinstance(value, str | int) else None
 
 
 def output_text(output: object) -> str | None:
@@ -117,20 +152,17 @@ def output_text(output: object) -> str | None:
     return msgspec.json.encode(output).decode()
 
 
-def arguments(logged: Record | str | None) -> Record | None:
+def arguments(logged: object) -> Record | None:
     """Tool arguments, which providers and tables often hold as JSON text."""
-    if not isinstance(logged, str):
-        return logged
-    try:
-        decoded = from_json(logged)
-    except ValueError:
-        return None
-    return decoded if isinstance(decoded, dict) else None
+    value = decoded(logged)
+    return value if isinstance(value, dict) else None
 
 
 def check_size(query: str, step_count: int) -> None:
     if not query or query.isspace():
         raise Unreadable("the run has no question")
+    if len(query) > MAX_TEXT:
+        raise Unreadable(f"the question is longer than the limit of {MAX_TEXT:,} characters")
     if step_count == 0:
         raise EmptyRun("the run has no steps")
     if step_count > MAX_STEPS:

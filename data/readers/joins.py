@@ -21,9 +21,12 @@ def drop_copies(runs: list[FoundRun]) -> list[FoundRun]:
     for group in groups.values():
         if len(group) > 1:
             # The copy that lay beside its other files knows the most.
-            kept, *rest = sorted(group, key=lambda f: (-len(f.run.effort), f.arm is None))
+            kept, *rest = sorted(
+                group, key=lambda f: (f.snapshot, -len(f.run.effort), f.arm is None)
+            )
             kept.copies = tuple(rest)
-            kept.run.label = next((f.run.label for f in (kept, *rest) if f.run.label), None)
+            labels = (f.run.label for f in (kept, *rest) if len(f.run.steps) == len(kept.run.steps))
+            kept.run.label = next(filter(None, labels), None)
             copies.update(map(id, rest))
     return [found for found in runs if id(found) not in copies]
 
@@ -37,7 +40,7 @@ def join_scenarios(collection: Collection) -> None:
     for found in collection.runs:
         run = found.run
         key = keys.get(run.query) or keys.setdefault(run.query, question_key(run.query))
-        run.scenario = key
+        run.scenario = run.scenario or key  # a run from memory keeps its own
         run.expected = run.expected or expected.get(key)
         if found.group:
             scope = (found.path.rpartition("/")[0], run.source, found.group)

@@ -7,6 +7,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
+    QUERY_KEYS,
     STATUSES,
     FoundRun,
     Id,
@@ -17,16 +18,22 @@ from spin_dspy.data.readers.found import (
     arguments,
     check_size,
     content_hash,
+    first_of,
     has,
     id_text,
     logged_step,
+    output_text,
 )
+from spin_dspy.data.readers.keys import dependencies, references, renamed
 from spin_dspy.data.readers.plan_files import planned_steps
 from spin_dspy.data.runs import Label, Run, Status, StepRecord
 
 FORMAT = "spin-run"
 VERSION = 1
 
+_STEP_LISTS = ("steps", "tasks", "subtasks", "plan")
+_GRAPH_KEYS = ("dependencies", "depends_on", "edges", "links")  # which belong in the steps
+_LABEL_KEYS = {"covered_at", "answered_at", "needed", "goals", "unscored", "complete", "sure"}
 _EMPTY_LABEL = (
     "an empty covered_at is read as a plan that never covers its query; "
     "if the row is unlabelled, set `labelled` to false"
@@ -36,13 +43,16 @@ _EMPTY_LABEL = (
 class _Step(Struct):
     task: Annotated[Text, msgspec.Meta(min_length=1)]
     agent: str | None = None
-    depends_on: list[int] | None = None
+    number: Any = None
+    depends_on: Any = None
     expected_output: str | None = None
     tool: str | None = None
-    args: Record | str | None = None
+    args: Any = None
     output: Any = None
-    error: str | None = None
+    error: Any = None
     grade: str | None = None
+    seconds: float | None = None
+    tokens: float | None = None
 
 
 class _Run(Struct):
@@ -55,6 +65,8 @@ class _Run(Struct):
     synthetic: bool | None = None
     already_cut: bool | None = None
     answer: str | None = None
+    context: Any = None
+    inferred_dependencies: bool | None = None
     expected: str | None = None
     covered_at: int | UnsetType | None = UNSET
     answered_at: int | UnsetType | None = UNSET
@@ -67,8 +79,37 @@ class _Run(Struct):
 
 
 def _recognises(record: Record) -> bool:
-    is_ours = record.get("format") == FORMAT
-    return is_ours or has(record, "query", "steps") or has(record, "query", "draft")
+    return (
+        record.get("format") == FORMAT
+        or has(record, "query", "steps")
+        or has(record, "query", "draft")
+    )
+
+
+def _recognises_loosely(record: Record) -> bool:
+    return None not in (first_of(_folded(record), keys) for keys in (QUERY_KEYS, _STEP_LISTS))
+
+
+def _folded(record: Record) -> Record:
+    return {key.strip().casefold().replace(" ", "_"): value for key, value in record.items()}
+
+
+def _as_ours(record: Record, warnings: list[str]) -> Record:
+    """Spell the keys of the run and of its steps as ours are."""
+    record = _folded(record)
+    record["query"], listed = first_of(record, QUERY_KEYS), first_of(record, _STEP_LISTS)
+    warnings += [
+        f"`{key}` is not read: give each step its `depends_on`"
+        for key in _GRAPH_KEYS
+        if record.get(key)
+    ]
+    if isinstance(listed, str):
+        return record | {"steps": None, "draft": listed}
+    if isinstance(listed, list):
+        listed = [
+            renamed(step, warnings) if isinstance(step, dict) else {"task": step} for step in listed
+        ]
+    return record | {"steps": listed}
 
 
 def _read(record: Record, origin: Origin) -> list[FoundRun]:
@@ -78,12 +119,14 @@ def _read(record: Record, origin: Origin) -> list[FoundRun]:
             f"{FORMAT} version {version}, but this release reads version {VERSION}: "
             "upgrade spin-dspy"
         )
+    warnings: list[str] = []
+    record = _as_ours(record, warnings)
     logged = msgspec.convert(record, _Run, strict=False)
     if logged.steps is None and logged.draft is not None:
         steps = planned_steps(logged.query, logged.draft)
     else:
         check_size(logged.query, len(logged.steps or ()))
-        steps = [_record(number, step) for number, step in enumerate(logged.steps or (), 1)]
+        steps = _records(logged.steps or [], warnings)
     run = Run(
         logged.query,
         steps,
@@ -93,18 +136,24 @@ def _read(record: Record, origin: Origin) -> list[FoundRun]:
         synthetic=bool(logged.synthetic),
         answer=logged.answer,
         expected=logged.expected,
+        context=output_text(logged.context),
+        inferred_dependencies=bool(logged.inferred_dependencies),
     )
-    run_id = id_text(logged.id)
-    content = content_hash(
-        (run_id, logged.source, logged.query, logged.steps or logged.draft, logged.answer)
-    )
-    found = FoundRun(run, content, run_id, group=id_text(logged.scenario))
-    if origin.in_table and logged.covered_at is None and logged.labelled is None:
-        found.warnings = (_EMPTY_LABEL,)
-    return [found]
+    if (
+        origin.in_table
+        and logged.covered_at is None
+        and logged.labelled is None
+        and not (logged.needed or logged.goals)
+    ):
+        warnings.append(_EMPTY_LABEL)
+    # A copy may have been labelled, but a repeated trial may differ only in its time.
+    unlabelled = {k: v for k, v in record.items() if v is not None and k not in _LABEL_KEYS}
+    content, group = content_hash(unlabelled | {"labelled": None}), id_text(logged.scenario)
+    return [FoundRun(run, content, id_text(logged.id), group=group, warnings=tuple(warnings))]
 
 
 READER = Reader(_recognises, _read)
+OTHER_KEYS = Reader(_recognises_loosely, _read)  # tried after the formats that use those keys
 
 
 def as_minimal(run: Run) -> Record:
@@ -119,11 +168,13 @@ def as_minimal(run: Run) -> Record:
         "synthetic": run.synthetic,
         "already_cut": run.already_cut,
         "steps": [
-            step.model_dump(include=set(_Step.__struct_fields__), exclude_none=True)
+            step.model_dump(include=set(_Step.__struct_fields__) - {"number"}, exclude_none=True)
             for step in run.steps
         ],
         "answer": run.answer,
         "expected": run.expected,
+        "context": run.context,
+        "inferred_dependencies": run.inferred_dependencies or None,
         "labelled": run.label is not None,
     }
     row = {key: value for key, value in row.items() if value not in (None, "")}
@@ -139,9 +190,21 @@ def as_minimal(run: Run) -> Record:
     return row
 
 
-def _record(number: int, step: _Step) -> StepRecord:
-    if step.depends_on and min(step.depends_on) < 1:
-        raise Unreadable(f"step {number} depends on step {min(step.depends_on)}; count from 1")
+def _records(steps: list[_Step], warnings: list[str]) -> list[StepRecord]:
+    """Dependencies name the steps' own ids if they have such ids, and else count from 1."""
+    named = [references(step.depends_on) for step in steps]
+    positions = {id_text(step.number) or "": number for number, step in enumerate(steps, 1)}
+    if "" in positions or not any(name in positions for names in named for name in names):
+        positions = {str(number): number for number in range(1, len(steps) + 1)}
+    records = []
+    for number, (step, names) in enumerate(zip(steps, named, strict=True), 1):
+        if "0" in names and "0" not in positions:
+            raise Unreadable(f"step {number} depends on step 0; count from 1")
+        records.append(_record(number, step, dependencies(number, names, positions, warnings)))
+    return records
+
+
+def _record(number: int, step: _Step, depends_on: list[int]) -> StepRecord:
     return logged_step(
         step.output,
         step.error,
@@ -149,11 +212,13 @@ def _record(number: int, step: _Step) -> StepRecord:
         number=number,
         task=step.task,
         agent=step.agent or "",
-        depends_on=step.depends_on or [],
+        depends_on=depends_on,
         expected_output=step.expected_output or "",
         tool=step.tool,
         args=arguments(step.args),
         grade=_grade(number, step.grade) if step.grade else None,
+        seconds=step.seconds,
+        tokens=step.tokens,
     )
 
 

@@ -26,12 +26,10 @@ def name_runs(runs: list[FoundRun]) -> None:
     ids = Counter([_id_key(found.id) for found in runs if found.id and found.row])
     for found in runs:
         run = found.run
-        if found.row is None:
-            run.name = files[found.path]
-        elif found.id and ids[_id_key(found.id)] == 1:
+        if found.row and found.id and ids[_id_key(found.id)] == 1:
             run.name = found.id
         else:
-            run.name = f"{files[found.path]}#{found.row}"
+            run.name = files[found.path] + found.suffix
         run.source = run.source or sources[folders[found.path]]
 
 
@@ -72,7 +70,7 @@ class RunIndex:
         index: dict[str, dict[str, list[tuple[str, FoundRun]]]] = defaultdict(dict)
         for found in self._runs:
             for log in (found, *found.copies):
-                for location in {log.path, log.location}:
+                for location in {log.location, log.path if log.turn == 1 else log.location}:
                     path = f"/{_path_key(location)}"
                     *_, folder, file_name = path.rsplit("/", 2)
                     index[file_name].setdefault(folder, []).append((path, found))

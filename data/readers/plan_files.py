@@ -5,7 +5,6 @@ from msgspec import Struct
 
 from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
-    MAX_TEXT,
     FoundRun,
     Id,
     Origin,
@@ -32,8 +31,6 @@ def read_plan_file(record: Record, origin: Origin) -> list[FoundRun]:
     question = read_question(text)
     if question is None:
         raise Unreadable("not a saved plan: it does not begin with 'Question:'")
-    if len(question) > MAX_TEXT:
-        raise Unreadable(f"the question is longer than the limit of {MAX_TEXT:,} characters")
     # Planners often agree word for word, so equal text is a copy only under an equal name.
     content = content_hash((origin.path.rpartition("/")[2], text.split()))
     return [FoundRun(Run(question, planned_steps(question, text)), content)]

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from pydantic_core import from_json
 
-from spin_dspy.data.readers import tables
-from spin_dspy.data.readers.found import Record, Unreadable
+from spin_dspy.data.readers import objects
+from spin_dspy.data.readers.found import Record, Unreadable, first_of
 from spin_dspy.files import MEGABYTE
 
 MAX_DOCUMENT = 500 * MEGABYTE
@@ -63,10 +63,10 @@ def rows(path: str) -> Rows:
     if not is_log(path):
         raise Unreadable("not a .json, .jsonl, .parquet or .txt file")
     if path.endswith("/"):
-        yield from enumerate(tables.saved_dataset_rows(path), 1)
+        yield from enumerate(objects.saved_dataset_rows(path), 1)
     elif kind == "parquet":
         _check_regular(path)
-        yield from enumerate(tables.parquet_rows(path), 1)
+        yield from enumerate(objects.parquet_rows(path), 1)
     elif kind == "txt":
         yield None, text_record(path)
     elif kind == "json" or _is_one_document(path):
@@ -80,7 +80,7 @@ def text_record(path: str) -> Record:
 
 
 def _json_rows(path: str) -> Rows:
-    """A JSON file holds one record, a list of them, or an evaluation's `results`."""
+    """A JSON file holds one record, a list of them, or an object around such a list."""
     data = _read_bytes(path, MAX_DOCUMENT)
     try:
         document = decode(data)
@@ -88,9 +88,9 @@ def _json_rows(path: str) -> Rows:
         if "trailing characters" not in str(error) or not _starts_with_a_record(data):
             raise
         return _line_rows(path)  # `Dataset.to_json` writes JSON Lines under any name
-    if isinstance(document, dict) and isinstance(document.get("results"), list):
-        is_a_run = not {"question", "query", "trajectory"}.isdisjoint(document)
-        document = document if is_a_run else document["results"]
+    if isinstance(document, dict) and {"question", "query", "trajectory"}.isdisjoint(document):
+        listed = first_of(document, ("results", "runs", "traces"))
+        document = listed if isinstance(listed, list) else document
     return enumerate(document, 1) if isinstance(document, list) else iter([(None, document)])
 
 
@@ -146,7 +146,7 @@ def _as_text(data: bytes) -> str:
 
 def _starts_with_a_record(data: bytes) -> bool:
     first_line = data.lstrip().partition(b"\n")[0].rstrip()
-    return first_line.startswith(b"{") and first_line.endswith(b"}")
+    return first_line.startswith((b"{", b"[")) and first_line.endswith((b"}", b"]"))
 
 
 def _check_regular(path: str) -> int:

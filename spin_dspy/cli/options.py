@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,9 @@ from spin_dspy.errors import InputError
 
 if TYPE_CHECKING:
     import dspy
+    from mlflow.entities import Trace
 
+    from spin_dspy.data.logs import Logs
     from spin_dspy.data.runs import Run
 
 
@@ -73,7 +75,19 @@ def model_from(arguments: argparse.Namespace, cache: bool = False) -> "dspy.LM |
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logs", nargs="+", type=Path, metavar="LOGS", help="files or folders")
+    parser.add_argument("logs", nargs="*", type=Path, metavar="LOGS", help="files or folders")
+    parser.add_argument(
+        "--experiment",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="read the traces of this MLflow experiment; may be repeated",
+    )
+    parser.add_argument(
+        "--filter",
+        metavar="TEXT",
+        help="an MLflow search filter for those traces, such as \"tags.env = 'prod'\"",
+    )
     parser.add_argument(
         "--outcomes",
         action="append",
@@ -85,13 +99,34 @@ def add_log_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="make a skipped file an error")
 
 
-def runs_from(arguments: argparse.Namespace) -> "list[Run]":
-    from spin_dspy.data.logs import read_logs
+def logs_from(arguments: argparse.Namespace) -> "Logs":
+    """Read the logs that `add_log_arguments` names, and say what was read."""
+    from spin_dspy.data.logs import Named, read_logs
 
-    logs = read_logs(arguments.logs, arguments.outcomes, arguments.strict)
+    if arguments.filter and not arguments.experiment:
+        raise InputError("--filter selects among the traces of --experiment NAME, so name one")
+    if not arguments.logs and not arguments.experiment:
+        raise InputError("name files or folders of logs, or an MLflow --experiment")
+    traces = [Named(name, _traces(name, arguments.filter)) for name in arguments.experiment]
+    logs = read_logs([*arguments.logs, *traces], arguments.outcomes, arguments.strict)
     for line in logs.summary():
         note(line)
-    return logs.runs
+    return logs
+
+
+def runs_from(arguments: argparse.Namespace) -> "list[Run]":
+    return logs_from(arguments).runs
+
+
+def _traces(experiment: str, filter: str | None) -> "Iterator[Trace]":
+    from spin_dspy.data.readers.mlflow_traces import experiment_traces
+    from spin_dspy.mlflow_store import connect, store_errors
+
+    connect(must_exist=True)
+    import mlflow
+
+    with store_errors():
+        yield from experiment_traces(mlflow.MlflowClient(), experiment, filter)
 
 
 def add_threads_argument(parser: argparse.ArgumentParser) -> None:

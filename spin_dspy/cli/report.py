@@ -6,9 +6,8 @@ from pathlib import Path
 from spin_dspy.analysis.arms import Arms, ArmSummary, arms_of, choose_baseline
 from spin_dspy.analysis.failure_modes import MODES, Labels
 from spin_dspy.analysis.study import Study, as_json, make_study, save_tables
-from spin_dspy.cli.options import add_log_arguments, add_model_arguments, model_from
+from spin_dspy.cli.options import add_log_arguments, add_model_arguments, logs_from, model_from
 from spin_dspy.cli.output import note, percent, print_json, print_table
-from spin_dspy.data.logs import read_logs
 from spin_dspy.errors import InputError
 from spin_dspy.files import require_writable
 
@@ -57,9 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.out:
         require_writable(arguments.out / "report.json")
-    logs = read_logs(arguments.logs, arguments.outcomes, arguments.strict)
-    for line in logs.summary():
-        note(line)
+    logs = logs_from(arguments)
     arms = arms_of(logs.runs)
     if left_out := len(logs.runs) - sum(map(len, arms.values())):
         note(f"plans that were never executed, left out: {left_out:,}")

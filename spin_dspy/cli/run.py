@@ -171,5 +171,5 @@ def _show_plan(
 
 def _as_json(result: "Answer") -> dict[str, Any]:
     fields = ("id", "query", "synthetic", "question", "answer", "found", "cites")
-    steps = [step.model_dump(mode="json", exclude={"grade"}) for step in result.steps]
+    steps = [step.model_dump(mode="json", exclude={"grade", "tokens"}) for step in result.steps]
     return {**{name: getattr(result, name) for name in fields}, "steps": steps}

@@ -105,7 +105,8 @@ def answer_query(
             cites=end.cites,
         )
         if trace:
-            span.set_outputs({"id": run.id, "answer": run.answer, "cites": run.cites})
+            shown = ("id", "answer", "cites", "already_cut", "synthetic")
+            span.set_outputs({name: getattr(run, name) for name in shown})
         return run
 
 

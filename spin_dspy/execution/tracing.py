@@ -19,7 +19,7 @@ def traced(query: str) -> Iterator[tuple[Any, OnStep]]:
 
     def trace_step(record: LiveRecord) -> None:
         if record.number not in open_spans:
-            inputs = {"task": record.task, "agent": record.agent}
+            inputs = record.model_dump(include={"task", "agent", "depends_on", "expected_output"})
             open_spans[record.number] = mlflow.start_span_no_context(
                 f"step {record.number}", span_type="TOOL", parent_span=root, inputs=inputs
             )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import dspy
 
-from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.run_text import clipped, outputs_text, query_text, tasks_text
 from spin_dspy.data.runs import Label, Run, StepRecord
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
@@ -54,7 +54,7 @@ class Judge(dspy.Module):
     def calls(self, run: Run, lm: dspy.BaseLM) -> list[tuple[dspy.Predict, str, dict[str, str]]]:
         """The calls that a run takes: each predictor, the field that it finds, and its inputs."""
         room = room_for(lm)
-        plan = {"query": clipped(run.query, room // 2), "tasks": tasks_text(run, room // 2)}
+        plan = {"query": query_text(run, room // 2), "tasks": tasks_text(run, room // 2)}
         calls = [(self.find_coverage, "covered_at", plan)]
         if run.executed:
             evidence = {

@@ -186,3 +186,54 @@ def test_a_damaged_record_is_read_or_refused_and_never_crashes(record, data):
         assert "no runs were found" in str(error)
     else:
         assert all(StepRecord(**vars(step)).task == step.task for step in runs[0].steps)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"task": "a", "server": "iot"}, {"task": "b", "server": "wo", "dependencies": [1]}],
+        [{"Task": "a", "Agent": "iot"}, {"Task": "b", "Agent": "wo", "Depends On": "#S1"}],
+        [
+            {"id": 0, "description": "a", "agent_name": "iot", "blocked_by": None},
+            {"id": 1, "description": "b", "agent_name": "wo", "blocked_by": [0]},
+        ],
+        [
+            {"id": "fetch", "task": "a", "agent": "iot", "needs": "None"},
+            {"id": "judge", "task": "b", "agent": "wo", "needs": "fetch"},
+        ],
+    ],
+    ids=range(4),
+)
+@pytest.mark.parametrize(("query", "listed"), [("query", "steps"), ("Question", "tasks")])
+def test_the_usual_other_names_of_a_key_are_read(steps, query, listed):
+    logs = read_logs({query: QUERY, listed: steps}, strict=True)
+    read = [(step.task, step.agent, step.depends_on) for step in logs.runs[0].steps]
+    assert (read, logs.warnings) == ([("a", "iot", []), ("b", "wo", [1])], [])
+
+
+def test_a_key_that_is_not_read_is_named_once():
+    steps = [{"task": "a", "note": ""}, {"task": "b", "waits_for": [1], "tokens": {"in": 3}}]
+    logs = read_logs([minimal(id=n, steps=steps, edges=[[1, 2]]) for n in range(5)])
+    assert [warning.split("`")[1] for warning in logs.warnings] == ["edges", "tokens", "waits_for"]
+    assert logs.warnings[0].startswith("dataset#1, dataset#2, dataset#3 and 2 more")
+
+
+@pytest.mark.parametrize(
+    ("named", "kept", "cause"),
+    [([7], [], "step 7, which does not exist"), ([2], [], "itself"), ([1, 3], [1, 3], "after it")],
+)
+def test_an_impossible_dependency_gets_a_warning(named, kept, cause):
+    steps = [{"task": "a"}, {"task": "b", "dependencies": named}, {"task": "c"}]
+    for record in (minimal(steps=steps), {"question": QUERY, "plan": steps}):
+        logs = read_logs(record)
+        (warning,) = logs.warnings
+        assert (logs.runs[0].steps[1].depends_on, cause in warning) == (kept, True)
+
+
+@pytest.mark.parametrize("record", [minimal(), saved_run(), trajectory()])
+def test_trials_that_differ_only_in_their_timing_are_not_copies(record):
+    for trial in (1, 2):
+        write(f"logs/{trial}.json", record | {"wall_clock": trial})
+    write("logs/copy.json", dict(reversed((record | {"wall_clock": 2}).items())))
+    logs = read_logs("logs")
+    assert (len(logs.runs), logs.copies) == (2, ["logs/copy.json"])
