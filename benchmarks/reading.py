@@ -1,4 +1,4 @@
-"""Time and memory of reading logs, against `json.load` on the same files.
+"""CPU time and memory of reading logs, against `json.load` on the same files.
 
     python benchmarks/reading.py [--runs 10000 100000] [--compile] [--shared ../shared]
 
@@ -35,7 +35,7 @@ def plain_json(paths: Sequence[str]) -> Iterator[object]:
 def time_method(method: str, folder: str, *outcomes: str) -> float:
     from spin_dspy.data.logs import read_logs
 
-    started = time.perf_counter()
+    started = time.process_time()
     result: object
     if method == "read_logs":
         result = read_logs(folder, outcomes)
@@ -43,7 +43,7 @@ def time_method(method: str, folder: str, *outcomes: str) -> float:
         result = list(plain_json([folder, *outcomes]))
     else:
         result = sum(1 for _ in plain_json([folder, *outcomes]))
-    seconds = time.perf_counter() - started
+    seconds = time.process_time() - started
     del result  # freeing it is not part of reading
     return seconds
 
