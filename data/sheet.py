@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows
 from spin_dspy.data.outcomes_writer import OutcomesWriter
@@ -11,10 +12,28 @@ from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 
 COLUMNS = (
-    *("run", "query", "plan", "covered_at", "expected", "outputs", "answered_at"),
+    *(
+        "run",
+        "query",
+        "plan",
+        "needed",
+        "doubt",
+        "covered_at",
+        "expected",
+        "outputs",
+        "answered_at",
+    ),
     *("suggested", "steps", "plan_hash", "version"),
 )
 CELL = 12_000  # characters before numbering; a spreadsheet's cell holds 32,767
+
+
+class Proposal(NamedTuple):
+    """The steps that the gate would keep, or `None` if it would not judge the run."""
+
+    run: Run
+    needed: frozenset[int] | None
+    doubt: float  # from 0 to 1
 
 
 class Sheet:
@@ -24,24 +43,29 @@ class Sheet:
         self.path = path
         self._writer = OutcomesWriter(path, COLUMNS, needed=("plan",))
 
-    def add(self, runs: Iterable[Run]) -> int:
-        """Append the runs that the sheet lacks, and return how many they were."""
+    def lacking(self, runs: Iterable[Run]) -> list[Run]:
         rows = read_rows(self.path) if self.path.exists() else ()
         listed = {(row.get("run"), row.get("plan_hash") or None) for _, row in rows}
-        new = [
-            _row(run)
+        return [
+            run
             for run in runs
             if (run.name, plan_hash(run)) not in listed and (run.name, None) not in listed
         ]
-        self._writer.add(new)
-        return len(new)
+
+    def add(self, proposals: Iterable[Proposal]) -> None:
+        self._writer.add(map(_row, proposals))
 
 
-def _row(run: Run) -> Record:
+def _row(proposal: Proposal) -> Record:
+    run = proposal.run
     return {
         "run": run.name,
         "query": query_text(run, CELL),
         "plan": tasks_text(run, CELL),
+        # The mark keeps a proposal from being read as a label, whatever happens to the other
+        # columns. Spaces part the numbers, since a spreadsheet takes 1,2 or 1-2 for something else.
+        "needed": f"{UNFILLED} {_listed(proposal.needed or ())}".strip(),
+        "doubt": round(proposal.doubt * 100),
         # Not left empty, which would read as "never" if the sheet's other columns were deleted.
         "covered_at": UNFILLED,
         "expected": clipped(run.expected or "", CELL),
@@ -57,4 +81,10 @@ def _suggestion(run: Run) -> str:
     if run.label is None:
         return ""
     answered = f", answered_at {run.answered_at or 'none'}" if run.answer_judged else ""
+    if run.label.needed and run.needed:
+        return f"needed {_listed(run.needed)}{answered}"
     return f"covered_at {run.covered_at or 'none'}{answered}"
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return " ".join(map(str, sorted(numbers)))

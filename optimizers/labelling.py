@@ -15,6 +15,7 @@ from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.found import Record, Unreadable
 from spin_dspy.data.run_text import clipped
 from spin_dspy.data.runs import Label, Run
+from spin_dspy.data.sheet import Proposal
 from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.exchange import BadReply
@@ -22,6 +23,8 @@ from spin_dspy.lm.models import using
 from spin_dspy.modules.judge import GIVE_UP_AFTER, Judge
 from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate
 from spin_dspy.optimizers.calls import map_with_progress
+from spin_dspy.optimizers.evaluation import cut_runs
+from spin_dspy.program import Spin
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +57,23 @@ def most_useful_first(runs: Sequence[Run]) -> list[Run]:
 def _shuffled(runs: Sequence[Run]) -> list[Run]:
     """An order that is the same each time, so that a resumed job asks nothing twice."""
     return sorted(runs, key=lambda run: hashlib.sha256(ascii(run.name).encode()).digest())
+
+
+def propose(spin: Spin, runs: Sequence[Run]) -> list[Proposal]:
+    """Ask a program which steps each run needed: unlabelled runs first, the doubtful at the top.
+
+    No run is given a label. A gate that was calibrated on its own answers would promise anything.
+    """
+    proposals = []
+    for run, selection in zip(runs, cut_runs(spin, runs).selections, strict=True):
+        if selection.scores.abstained:
+            proposals.append(Proposal(run, None, 1.0))
+            continue
+        needed = selection.needed
+        # The chance, by the gate's own scores, that its weakest decision is wrong.
+        doubt = max(1 - score if n in needed else score for n, score in selection.lifted.items())
+        proposals.append(Proposal(run, needed, doubt))
+    return sorted(proposals, key=lambda each: (each.run.label is not None, -each.doubt))
 
 
 def open_outcomes(path: Path) -> OutcomesWriter:

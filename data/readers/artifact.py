@@ -97,6 +97,7 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
     for number, step in enumerate(logged.trajectory, 1):
         logs = step.logs if isinstance(step.logs, _Logs) else _Logs()
         status = _first_status(logs.reviews or [])
+        spent = _effort(logs)
         steps.append(
             StepRecord(
                 number=number,
@@ -106,9 +107,10 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
                 output=output_text(step.response),
                 error=GRADED_ERROR if status == "error" else None,
                 grade=STATUSES.get(status),
+                tokens=spent["tokens_sent"] + spent["tokens_received"] or None,
             )
         )
-        effort.update(_effort(logs))
+        effort.update(spent)
     run = Run(logged.text, steps, effort=dict(effort))
     content = content_hash(record)
     return [FoundRun(run, content, scenario_id=id_text(logged.id))]

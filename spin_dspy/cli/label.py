@@ -63,8 +63,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.data.sheet import Sheet
+    from spin_dspy.data.splits import split
+    from spin_dspy.loading import load
     from spin_dspy.optimizers.calibration import calibration_scenarios, scenarios_needed
-    from spin_dspy.optimizers.labelling import most_useful_first, open_outcomes
+    from spin_dspy.optimizers.labelling import most_useful_first, open_outcomes, propose
 
     needed = scenarios_needed(arguments.risk)
     lm = model_from(arguments)
@@ -84,8 +86,11 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for_a_person = most_useful_first(runs)[: arguments.limit]
     if sheet and not arguments.dry_run:
-        result["sheet"] = {"file": str(sheet.path), "added": sheet.add(for_a_person)}
-    scenarios = calibration_scenarios(runs)
+        new = sheet.lacking(for_a_person)
+        sheet.add(propose(load(), new))
+        result["sheet"] = {"file": str(sheet.path), "added": len(new)}
+    train, validation, _ = split(runs)  # `compile` keeps the test scenarios out of calibration
+    scenarios = calibration_scenarios(train + validation)
     result |= {
         "unlabelled": sum(run.label is None for run in runs),
         "risk": arguments.risk,
@@ -169,15 +174,16 @@ def _show(result: Result) -> None:
         _show_agreement(result["agreement"])
     if sheet := result.get("sheet"):
         say(
-            f"Added {sheet['added']:,} runs to {sheet['file']}. In covered_at, replace ? with the "
-            "first step after which the tasks would fully answer the query, or with none. Save as "
-            "CSV UTF-8, and pass the file as the last --outcomes."
+            f"Added {sheet['added']:,} runs to {sheet['file']}, the doubtful ones first. Under "
+            "`needed` are the steps that the gate would keep. Correct them, and delete the ? to "
+            "confirm: a row that still has it is no label. Write none if even the whole plan would "
+            "not answer. Save as CSV UTF-8, and pass the file as the last --outcomes."
         )
     more = result["more_scenarios_needed"]
     say(
         f"{result['unlabelled']:,} of {result['runs']:,} runs have no label. "
-        f"{result['scenarios']:,} scenarios can calibrate; a risk of {result['risk']:g} needs "
-        + (f"{more:,} more." if more else "no more.")
+        f"{result['scenarios']:,} scenarios can calibrate, beside the fifth that compile holds "
+        f"out; a risk of {result['risk']:g} needs " + (f"{more:,} more." if more else "no more.")
     )
 
 

@@ -14,6 +14,7 @@ from spin_dspy.errors import InputError, SpinError
 
 COMMANDS = {
     "demo": "compile, compare and call a critic on the bundled synthetic sample",
+    "savings": "predict what would have been skipped in your logs, with no labels or model",
     "compile": "compile a critic, planner, repair or simulator from logged runs",
     "evaluate": "score a compiled program on logs",
     "compare": "compare the variants of a compile, from MLflow",

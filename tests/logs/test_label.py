@@ -1,11 +1,15 @@
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from spin_dspy import load
 from spin_dspy.cli.main import main
 from spin_dspy.data.logs import read_logs
+from spin_dspy.data.readers.minimal import as_minimal
+from spin_dspy.data.sample import SAMPLE
 from support.logs import minimal, saved_run, write
 from support.loopback import model_server
 
@@ -45,7 +49,7 @@ def test_labels_name_their_model_and_a_second_run_asks_nothing(label, out):
         result = label("--out", out, server=server)
         assert label("--out", out, server=server)["labelled"] == 0
     assert estimate["calls"] == result["usage"]["calls"] == len(server.requests) == 3
-    assert (result["scenarios"], result["more_scenarios_needed"]) == (3, 46)
+    assert result["scenarios"] + result["more_scenarios_needed"] == 49
     sent = sum(len(m["content"]) for body in server.requests for m in body["messages"]) / 4
     assert estimate["tokens_sent"] == pytest.approx(sent, rel=0.25)
     outcomes = {run.label for run in read_logs("logs", out).runs}
@@ -99,11 +103,22 @@ def test_existing_labels_stand_and_measure_the_judge(label, capsys):
     assert {run.covered_at for run in read_logs("logs", "labels.jsonl").runs} == {3}
 
 
+def test_checking_a_label_keeps_its_needed_steps(label):
+    write_pumps(1, needed=[1, 3], unscored=[2])
+    for out in ("labels.jsonl", "labels.csv"):
+        with model_server(judge) as server:
+            label("--out", out, server=server)
+        (run,) = read_logs("logs", out).runs
+        assert (run.needed, run.unscored, len(server.requests)) == ({1, 3}, {2}, 1)
+
+
 def test_a_limit_spends_on_new_scenarios(label):
     rows = [minimal(f"Q{n % 3}?", id=n, already_cut=n >= 27) for n in range(30)]
     write("logs/runs.jsonl", rows)
     with model_server(judge) as server:
-        assert label("--out", "labels.jsonl", "--limit", "3", server=server)["scenarios"] == 3
+        label("--out", "labels.jsonl", "--limit", "3", server=server)
+    labelled = [run for run in read_logs("logs", "labels.jsonl").runs if run.label]
+    assert len({run.scenario for run in labelled if not run.already_cut}) == len(labelled) == 3
 
 
 def test_only_doubtful_runs_go_on_the_sheet(label):
@@ -133,6 +148,31 @@ def test_a_sheet_survives_a_spreadsheet_and_grows_without_losing_work(label):
     logs = read_logs("logs", "sheet.csv")
     labelled = {run.name: run.covered_at for run in logs.runs if run.label}
     assert (labelled, logs.warnings) == ({"=1+1": 2, "never": None}, [])
+
+
+def test_the_gate_proposes_and_only_a_person_labels(label):
+    write(
+        "logs/runs.jsonl",
+        [as_minimal(replace(run, label=None)) for run in read_logs(SAMPLE).runs[:12]],
+    )
+    assert label("--out", "sheet.csv")["unlabelled"] == 12
+    rows = sheet_rows("sheet.csv")
+    doubts = [int(row["doubt"]) for row in rows]
+    assert doubts == sorted(doubts, reverse=True) and doubts[0] > doubts[-1]
+    runs = {run.name: run for run in read_logs("logs", "sheet.csv").runs}
+    assert not any(run.label for run in runs.values())
+    run = runs[rows[-1]["run"]]
+    kept = load().cut(run.query, run.steps).needed
+    assert rows[-1]["needed"] == "? " + " ".join(map(str, sorted(kept)))
+
+    rows[-1]["needed"], rows[-2]["needed"] = rows[-1]["needed"].replace("?", ""), "None"
+    for columns in (list(rows[0]), ["run", "needed"]):
+        with open("sheet.csv", "w", newline="") as file:
+            writer = csv.DictWriter(file, columns, extrasaction="ignore")
+            writer.writeheader()
+            writer.writerows(rows)
+        labelled = {r.name: r.needed for r in read_logs("logs", "sheet.csv").runs if r.label}
+        assert labelled == {run.name: kept, rows[-2]["run"]: None}
 
 
 def test_a_sheets_empty_answered_at_keeps_the_judges(label):

@@ -1,0 +1,79 @@
+"""`spin-dspy savings`: what a program would have skipped, from logs with no labels."""
+
+import argparse
+import random
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from spin_dspy.cli.options import add_log_arguments, at_least, runs_from
+from spin_dspy.cli.output import note, percent, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from spin_dspy.analysis.savings import Savings
+
+DEFAULT_LIMIT = 2_000
+MEASURES = ("steps", "tool_calls", "tokens", "seconds")
+REASONS_SHOWN = 3
+WIDTH = 110  # characters of a query or a task
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_log_arguments(parser)
+    parser.add_argument("--program", metavar="PROGRAM", help="default: the shipped one")
+    parser.add_argument(
+        "--limit",
+        type=at_least(int, 1),
+        default=DEFAULT_LIMIT,
+        metavar="N",
+        help=f"of more runs than this, judge a random sample (default: {DEFAULT_LIMIT})",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    runs = runs_from(arguments)
+
+    from spin_dspy.analysis.savings import savings
+    from spin_dspy.loading import load
+    from spin_dspy.optimizers.evaluation import cut_runs
+
+    if len(runs) > arguments.limit:
+        note(f"Judging a random {arguments.limit:,} of them; --limit changes that")
+        runs = random.Random(0).sample(runs, arguments.limit)
+    found = savings(runs, cut_runs(load(arguments.program), runs).selections)
+    if arguments.json:
+        print_json({"predicted": True, **asdict(found)})
+    else:
+        _show(found, arguments.program or "The shipped program")
+    return 0
+
+
+def _show(found: "Savings", program: str) -> None:
+    from spin_dspy.data.run_text import clipped
+
+    kind_of_runs = "synthetic runs" if found.synthetic else "runs"
+    say(f"{program} would have shortened {found.shortened:,} of {found.runs:,} {kind_of_runs}.")
+    rows = []
+    for name in MEASURES:
+        figures = ["not logged by step", None, None, None]
+        if saving := getattr(found, name):
+            digits = 1 if name == "seconds" else 0
+            amounts = (f"{amount:,.{digits}f}" for amount in (saving.skipped, saving.total))
+            figures = [*amounts, percent(saving.share), f"{saving.runs:,}"]
+        rows.append([name.replace("_", " "), *figures])
+    print_table("Predicted savings", ["", "skipped", "of", "share", "runs that log it"], rows)
+    if found.kinds:
+        say("\nThe commonest kinds of skipped step")
+    for kind in found.kinds:
+        say(f"\n{kind.name}: {kind.skipped:,} of {kind.total:,}")
+        for example in kind.examples:
+            say(f"  Query: {clipped(example.query, WIDTH)}")
+            say(f"    skips step {example.step}: {clipped(example.task, WIDTH)}")
+    say()
+    for reason, count in list(found.not_judged.items())[:REASONS_SHOWN]:
+        say(f"{count:,} runs were kept whole without being judged: {reason}")
+    if found.follow_ups:
+        say(f"{found.follow_ups:,} runs follow earlier turns, which the program does not see.")
+    say(
+        "These are predictions: nothing here shows that the skipped steps were needless. To check,"
+        "\nconfirm some with `spin-dspy label LOGS --out sheet.csv`, then compile with that sheet."
+    )
