@@ -285,9 +285,8 @@ def _read(record: Record, _: Origin) -> Sequence[Found]:
         conversation = id_text(record.get("id")) or conversation
     runs = conversation_runs(_messages(record), conversation)
     if record.get("usage") and len(runs) == 1:
-        calls = runs[0].run.effort["tool_calls"]
         usage = msgspec.convert(record["usage"], Usage, strict=False)
-        runs[0].run.effort = effort_of([], [usage]) | runs[0].run.effort | {"tool_calls": calls}
+        runs[0].run.effort = {**effort_of([], [usage]), **runs[0].run.effort}
     add_our_keys(runs, record)
     return runs
 

@@ -50,7 +50,7 @@ def _spans(run: _Run, trace_id: str, parent: str | None) -> Iterator[Span]:
         usage = chat.Usage(run.prompt_tokens, run.completion_tokens)
     elif kind == "model":
         usage = next(iter(chat.turns_of(chat.messages_in(outputs))[-1].usages), None)
-    start, end = _seconds(run.start_time), run.end_time and _seconds(run.end_time)
+    start, end = _seconds(run.start_time), _seconds(run.end_time) if run.end_time else None
     parent = run.parent_run_id or parent
     yield Span(
         trace_id, run.id, parent, run.name, kind, start, end, inputs, outputs, run.error, usage
