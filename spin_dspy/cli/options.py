@@ -75,7 +75,10 @@ def model_from(arguments: argparse.Namespace, cache: bool = False) -> "dspy.LM |
 
 
 def add_log_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("logs", nargs="*", type=Path, metavar="LOGS", help="files or folders")
+    logs = parser.add_argument(
+        "logs", nargs="+", default=[], type=Path, metavar="LOGS", help="files or folders"
+    )
+    logs.required = False  # with nargs="*", no option could stand between PROGRAM and LOGS
     parser.add_argument(
         "--experiment",
         action="append",

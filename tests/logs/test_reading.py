@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+from spin_dspy.cli.main import build_parser
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.readers import sources
 from spin_dspy.errors import InputError
@@ -155,3 +157,9 @@ def test_a_judge_log_joins_by_file_name_to_the_nearest_run():
     logs = read_logs("logs")
     assert [run.passed for run in logs.runs] == [False, True]
     assert logs.skipped == [("logs/lost.json", "the grade of two.json matches no run")]
+
+
+def test_logs_may_follow_an_option_or_give_way_to_an_experiment():
+    parse = build_parser("evaluate").parse_args
+    assert parse(["evaluate", "spin.json", "--strict", "logs"]).logs == [Path("logs")]
+    assert parse(["evaluate", "spin.json", "--experiment", "agent"]).logs == []
