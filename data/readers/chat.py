@@ -269,21 +269,28 @@ def effort_of(calls: Sequence[Call], usages: Sequence[Usage]) -> dict[str, float
     return effort
 
 
-def _messages(record: Record) -> list[Any]:
-    return exchange(decoded(record.get("request")) or record, decoded(record.get("response")))
+def _sides(record: Record) -> tuple[Any, Any]:
+    """A record's request and reply. Either may stand under its own key or at the top level."""
+    asked = {key: record[key] for key in _MESSAGE_LISTS if record.get(key) is not None}
+    reply = record if has(record, "choices") or has(record, "output") else None
+    return decoded(record.get("request")) or asked or record, decoded(
+        record.get("response")
+    ) or reply
 
 
 def _recognises(record: Record) -> bool:
-    return bool(messages_in(decoded(record.get("request")) or record) or _messages(record)[1:])
+    request, reply = _sides(record)
+    return _is_message(record) or bool(messages_in(request) or exchange(request, reply)[1:])
 
 
 def _read(record: Record, _: Origin) -> Sequence[Found]:
     conversation = id_text(first_of(record, _CONVERSATION_IDS))
     if _is_message(record) and not has(record, "messages"):
         return [FoundPart(record, _read_rows, conversation, across_files=False)]
-    if record.get("response") is None:  # beside a reply, `id` names only that request
+    request, reply = _sides(record)
+    if not messages_in(reply):  # beside a reply, `id` names only that request
         conversation = id_text(record.get("id")) or conversation
-    runs = conversation_runs(_messages(record), conversation)
+    runs = conversation_runs(exchange(request, reply), conversation)
     if record.get("usage") and len(runs) == 1:
         usage = msgspec.convert(record["usage"], Usage, strict=False)
         runs[0].run.effort = {**effort_of([], [usage]), **runs[0].run.effort}

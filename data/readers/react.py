@@ -10,10 +10,19 @@ from msgspec import Struct
 from spin_dspy.data.readers.calls import add_our_keys
 from spin_dspy.data.readers.chat import conversation_runs
 from spin_dspy.data.readers.collect import Reader
-from spin_dspy.data.readers.found import FoundRun, Origin, Record, Unreadable, id_text, output_text
+from spin_dspy.data.readers.found import (
+    FoundRun,
+    Origin,
+    Record,
+    Unreadable,
+    content_hash,
+    id_text,
+    output_text,
+)
 from spin_dspy.data.readers.spans import question_in
 
 _NOT_INPUTS = ("turn_budget", "next_thought", "tool_calls")
+_OWN_KEYS = ("history", "trajectory", "answer", "reasoning", "termination_reason")
 _FAILED = "Execution error in "  # how an old trajectory marks a tool that raised
 
 
@@ -39,6 +48,10 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
     is_old = isinstance(record.get("trajectory"), dict)
     messages = _from_trajectory(record) if is_old else _from_history(record["history"]["messages"])
     runs = conversation_runs(list(messages), id_text(record.get("id")))
+    # ReAct numbers its calls the same way each time, so only the rest tells two trials apart.
+    rest = {key: value for key, value in record.items() if key not in _OWN_KEYS}
+    for found in runs:
+        found.content = content_hash((found.content, rest))
     add_our_keys(runs, record)
     return runs
 
@@ -69,7 +82,7 @@ def _from_history(events: Any) -> Iterator[Record]:
 
 
 def _from_trajectory(record: Record) -> Iterator[Record]:
-    outputs = ("trajectory", "reasoning", "answer", "id", "source", "scenario")
+    outputs = (*_OWN_KEYS, "id", "source", "scenario")
     asked = question_in({key: value for key, value in record.items() if key not in outputs})
     if asked is None:
         raise Unreadable("this ReAct trajectory lacks its question: add it under `question`")

@@ -74,6 +74,17 @@ def test_a_trace_may_be_out_of_order_and_spread_over_files(name):
     assert run.steps == read_logs(RECORDED / f"{name}.jsonl").runs[0].steps
 
 
+def test_a_request_and_its_reply_may_share_one_object():
+    merged = [row["request"] | row["response"] for row in recorded("openai_requests")]
+    (run,) = read_logs(merged, strict=True).runs
+    assert (run.answer, run.effort["tokens_sent"], len(run.steps)) == (ANSWER, 400, 4)
+
+
+def test_react_trials_differ_by_their_timing():
+    (prediction,) = recorded("react")
+    assert len(read_logs([prediction | {"seconds": time} for time in (1, 2, 2)]).runs) == 2
+
+
 def test_langsmith_roots_alone_and_nested_runs_and_json_columns():
     root, *rest = rows = recorded("langsmith")
     expected = [step.task for step in read_logs(rows).runs[0].steps]
