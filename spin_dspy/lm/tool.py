@@ -1,11 +1,14 @@
 """A tool, as the modules that choose among tools see it."""
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.validators import validator_for
+import regex
+from jsonschema import Draft202012Validator, ValidationError
+from jsonschema.validators import extend, validator_for
 from referencing import Registry
 
 MAX_PROBLEM = 300
@@ -51,11 +54,18 @@ class Tool:
 
 def schema_problems(schema: Mapping[str, Any], args: Mapping[str, Any]) -> list[str]:
     """How arguments break a JSON Schema. An empty registry fetches no remote `$ref`."""
-    validator = validator_for(dict(schema), Draft202012Validator)(dict(schema), registry=Registry())
-    return [
-        ": ".join([*map(str, error.path), error.message[:MAX_PROBLEM]])
-        for error in validator.iter_errors(dict(args))
-    ]
+    checker = extend(validator_for(dict(schema), Draft202012Validator), {"pattern": _pattern})
+    problems = []
+    with suppress(re.error, regex.error):  # a pattern that we cannot read is the tool's to check
+        for error in checker(dict(schema), registry=Registry()).iter_errors(dict(args)):
+            problems.append(": ".join([*map(str, error.path), error.message[:MAX_PROBLEM]]))
+    return problems
+
+
+def _pattern(_checker: Any, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
+    r"""Schemas hold JavaScript's patterns, such as `\p{L}`, which `regex` reads and `re` cannot."""
+    if isinstance(value, str) and not regex.search(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _inlined(part: Any, definitions: Mapping[str, Any], depth: int) -> Any:
