@@ -31,8 +31,8 @@ def from_dspy(given: Any) -> Agent:
     if isinstance(given.call, dspy.Module):
         return replace(given, call=_module_call(given.name, given.call))
     listed: Sequence[Any] = given.call if isinstance(given.call, Sequence) else [given.call]
-    tools = [_tool(tool, read_only=not given.side_effects) for tool in listed]
-    return replace(given, call=ToolCaller(tools), tools={tool.name: tool.schema for tool in tools})
+    caller = ToolCaller([_tool(tool, read_only=not given.side_effects) for tool in listed])
+    return replace(given, call=caller, tools=caller.schemas())
 
 
 def _tool(given: Any, read_only: bool) -> Tool:

@@ -40,6 +40,13 @@ class ToolCaller:
         )
         return step.model_copy(update={"tool": picked.tool, "args": picked.args})
 
+    def schemas(self) -> dict[str, dict[str, Any]]:
+        """For `Agent.tools`. The planner reads what a tool does from its schema's description."""
+        return {
+            name: {**tool.schema, **({"description": tool.description} if tool.description else {})}
+            for name, tool in self.tools.items()
+        }
+
     def only_reads(self, tool: str) -> bool:
         return tool in self.tools and self.tools[tool].read_only
 
@@ -58,12 +65,11 @@ class ToolCaller:
 
 
 def tool_agent(name: str, description: str | None, tools: Sequence[Tool]) -> Agent:
-    """With no description, the planner gets the first line of each tool's."""
-    summaries = (f"{tool.name}: {tool.description.strip().partition(chr(10))[0]}" for tool in tools)
+    caller = ToolCaller(tools)
     return Agent(
         name,
-        cut_to(" ".join((description or " ".join(summaries)).split()), MAX_DESCRIPTION),
-        ToolCaller(tools),
+        cut_to(" ".join((description or "").split()), MAX_DESCRIPTION),
+        caller,
         side_effects=not all(tool.read_only for tool in tools),
-        tools={tool.name: tool.schema for tool in tools},
+        tools=caller.schemas(),
     )

@@ -8,6 +8,7 @@ import dspy
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.tool import Tool
+from spin_dspy.modules.catalogue import describe
 from spin_dspy.plan.agents import Agent
 from spin_dspy.signatures.running import Clarify
 
@@ -26,9 +27,8 @@ class Clarifier(dspy.Module):
     ) -> dspy.Prediction:
         if rule := capabilities().ask_by_rule:
             return dspy.Prediction(question=rule(query, tools))
-        listed = "\n".join(f"{agent.name}: {agent.description}" for agent in agents)
         try:
-            verdict = self.clarify(agents=listed, query=query)
+            verdict = self.clarify(agents=describe(agents, query), query=query)
         except ModelError as error:
             logger.warning("the query was not checked for what it lacks: %s", error)
             return dspy.Prediction(question=None)
