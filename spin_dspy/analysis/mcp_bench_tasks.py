@@ -9,8 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spin_dspy.errors import InputError, first_fault
-from spin_dspy.execution.mcp_config import read_json
-from spin_dspy.files import MEGABYTE
+from spin_dspy.files import MEGABYTE, read_text
 
 MAX_BYTES = 50 * MEGABYTE
 
@@ -56,7 +55,7 @@ class _File(BaseModel):
 def read_tasks(path: Path, available: Collection[str]) -> list[BenchTask]:
     """The tasks whose servers are all available. The others are left out, with a warning."""
     try:
-        groups = _File.model_validate(read_json(path, MAX_BYTES)).server_tasks
+        groups = _File.model_validate_json(read_text(path, MAX_BYTES)).server_tasks
     except ValidationError as error:
         cause = first_fault(error, 'expected {"server_tasks": [...]}')
         raise InputError(f"{path}: not an MCP-Bench task file: {cause}") from error

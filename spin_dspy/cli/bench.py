@@ -14,7 +14,7 @@ from spin_dspy.execution.scheduler import Limits
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("tasks", type=Path, metavar="TASKS", help="an MCP-Bench task file")
-    add("--mcp", type=Path, required=True, metavar="FILE", help="an mcpServers file")
+    add("--mcp", type=Path, required=True, metavar="FILE", help="mcpServers, or commands.json")
     add("--program", metavar="FILE", help="a compiled program (default: the paper's loop)")
     add("--arm", action="append", choices=ARMS, help="an arm to run; repeatable (default: all)")
     add("--limit", type=at_least(int, 1), metavar="N", help="run only the first N tasks")
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
             for place, task in enumerate(tasks, 1):
                 note(f"{arm}: task {place} of {len(tasks)}, {task.id}")
                 # Servers keep state, so each run gets new connections.
-                with connected(arguments.mcp, task.servers) as agents:
+                with connected({"mcpServers": servers}, task.servers) as agents:
                     results.append(run_task(spin, arm, task, agents, judge, limits))
             log_arm(arm, results)
             means[arm] = summarise(results)

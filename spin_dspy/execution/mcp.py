@@ -1,32 +1,36 @@
-"""MCP servers as agents, with one connection to each for as long as they are in use."""
+"""MCP servers as agents. Each has one session at a time, and a new one when that is lost."""
 
 import asyncio
-import tempfile
+import json
+import logging
+import signal
+import threading
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO, cast
-
-import anyio
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.streamable_http import streamable_http_client
+from typing import Any
 
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError, SpinError
-from spin_dspy.execution.attempt import BackgroundLoop, describe
+from spin_dspy.execution.attempt import BackgroundLoop
 from spin_dspy.execution.mcp_config import Server, read_servers
+from spin_dspy.execution.mcp_session import Json, Lost, NotDelivered, Session, cause_of
 from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.execution.tools import tool_agent
-from spin_dspy.files import MEGABYTE
 from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
 
+logger = logging.getLogger(__name__)
+
 MAX_OUTPUT = 1_000_000  # characters kept of a result
-MAX_EVENT_BYTES = 200 * MEGABYTE
-CLOSE_SECONDS = 15  # the SDK needs up to 7 to kill a server that ignores its signals
+CLOSE_SECONDS = 15  # enough to kill a server that ignores its signals
+TRIES = 2  # that do not arrive, and as many that get no reply
+DYING_SECONDS = 0.5  # for which a dying server may still accept the next call, only to lose it
+RECONNECT_PAUSES = (0.5, 1, 2, 4, 8)  # seconds, while a remote server comes back
+_STOPPED = "the server was stopped when its `with` block ended"
 
 
 @contextmanager
@@ -38,128 +42,185 @@ def mcp_agents(
 ) -> Iterator[list[Agent]]:
     """Connect to the servers of an `mcpServers` file, or `only` some, and give an agent for each.
 
-    However the block is left, the servers that were started are stopped.
+    However the block is left, the servers that were started are stopped, with their children.
     """
-    servers = read_servers(config)
-    if unknown := set(only) - servers.keys():
-        raise InputError(f"there is no MCP server {min(unknown)!r}, only {', '.join(servers)}")
+    servers = read_servers(config, only)
     loop = BackgroundLoop()
-    connections = [
-        _Connection(name, server, loop)
-        for name, server in servers.items()
-        if not only or name in only
-    ]
-    closing: Future[None] = Future()
-    held = []
+    connections = [_Connection(*named, loop, connect_timeout) for named in servers.items()]
+    with _exiting_on_signals():
+        try:
+            for connection in connections:
+                loop.submit(connection.start())
+            found = [loop.submit(connection.agent()).result() for connection in connections]
+            if not any(found):
+                raise InputError(f"no MCP server has any tools: {', '.join(servers)}")
+            yield [agent for agent in found if agent]
+        finally:
+            _wait_through_interrupts([loop.submit(each.close()) for each in connections])
+            loop.close()
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Left alone, these signals end Python with no clean-up, and never reach the servers."""
+
+    def leave(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGTERM")]
+    unhandled = [n for n in numbers if on_main_thread and signal.getsignal(n) == signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, leave)
     try:
-        for connection in connections:
-            held.append(loop.submit(connection.hold(closing)))
-        yield [connection.agent(connect_timeout) for connection in connections]
+        yield
     finally:
-        closing.set_result(None)
-        _wait_through_interrupts(held)
-        loop.close()
+        for number in unhandled:
+            if signal.getsignal(number) is leave:
+                signal.signal(number, signal.SIG_DFL)
 
 
-def _wait_through_interrupts(held: list[Future[None]]) -> None:
-    """A second Ctrl-C must not cut the shutdown short, as that would leave servers running."""
-    while True:
-        with suppress(KeyboardInterrupt):
-            wait(held, CLOSE_SECONDS)
-            return
+def _wait_through_interrupts(closing: list[Future[None]]) -> None:
+    """A second Ctrl-C or signal must not cut the shutdown short: it would leave servers running."""
+    try:
+        wait(closing, CLOSE_SECONDS)
+    except (KeyboardInterrupt, SystemExit):
+        _wait_through_interrupts(closing)
+        raise
 
 
 class _Connection:
-    def __init__(self, name: str, server: Server, loop: BackgroundLoop) -> None:
+    """A server for the length of the block. Its coroutines run on `loop`."""
+
+    def __init__(self, name: str, server: Server, loop: BackgroundLoop, timeout: float) -> None:
         self._name = name
         self._server = server
         self._loop = loop
-        self._ready: Future[tuple[Client, list[types.Tool]]] = Future()
+        self._timeout = timeout
+        self._sessions: list[Session] = []  # the last is the current one
+        self._renewing = asyncio.Lock()
+        self._closed = False
 
-    async def hold(self, closing: Future[None]) -> None:
-        """Connect, and stay connected until `closing`. The SDK needs one task to do both."""
-        loop = asyncio.get_running_loop()
-        # A server's own log goes to a file, where it cannot restyle the terminal.
-        with tempfile.TemporaryFile("w+", errors="replace") as log, anyio.CancelScope() as scope:
-            closing.add_done_callback(lambda _: loop.call_soon_threadsafe(scope.cancel))
-            try:
-                async with AsyncExitStack() as stack:
-                    client = await self._connect(stack, cast(TextIO, log))
-                    self._ready.set_result((client, await _list_tools(client)))
-                    await anyio.sleep_forever()
-            except Exception as error:
-                if not self._ready.done():
-                    log.seek(0)
-                    last_words = log.read(MEGABYTE).strip().rpartition("\n")[2]
-                    said = f"; it said: {cut_to(last_words, 300)}" if last_words else ""
-                    self._ready.set_exception(self._unusable(describe(error) + said))
+    async def start(self) -> None:
+        self._sessions = [session for session in self._sessions if not session.held.done()]
+        self._sessions.append(Session(self._server))
 
-    async def _connect(self, stack: AsyncExitStack, log: TextIO) -> Client:
-        server = self._server
-        if server.command:
-            command = StdioServerParameters(
-                command=server.command, args=server.args, env=server.env, cwd=server.cwd
-            )
-            return await stack.enter_async_context(Client(stdio_client(command, log)))
-        # No read limit here: each step has its own.
-        http = httpx2.AsyncClient(headers=server.headers, timeout=httpx2.Timeout(30, read=None))
-        transport = streamable_http_client(
-            server.url,
-            http_client=await stack.enter_async_context(http),
-            max_sse_event_size=MAX_EVENT_BYTES,
-            keep_open_on_network_error=True,
-        )
-        return await stack.enter_async_context(Client(transport))
+    async def close(self) -> None:
+        self._closed = True
+        for session in self._sessions:
+            session.close()
+        await asyncio.gather(*(session.held for session in self._sessions))
 
-    def _unusable(self, cause: str) -> InputError:
-        return InputError(f"MCP server {self._name!r} cannot be used: {self._server.redact(cause)}")
-
-    def agent(self, timeout: float) -> Agent:
+    async def agent(self) -> Agent | None:
+        session = self._sessions[-1]
         try:
-            client, listed = self._ready.result(timeout)
-        except TimeoutError:
-            raise self._unusable(f"no reply within {timeout:g} s") from None
-        if not listed:
-            raise self._unusable("it has no tools")
-        tools = [
-            Tool(
-                tool.name,
-                tool.description or "",
-                tool.input_schema,
-                partial(self._call, client, tool.name),
-                read_only=bool(tool.annotations and tool.annotations.read_only_hint),
-            )
-            for tool in listed
-        ]
-        return tool_agent(self._name, self._server.description or client.instructions, tools)
-
-    async def _call(self, client: Client, tool: str, args: dict[str, Any]) -> str:
-        try:
-            result = await asyncio.wrap_future(self._loop.submit(client.call_tool(tool, args)))
+            async with asyncio.timeout(self._timeout):
+                await session.opened()
+                listed = await session.list_tools()
         except Exception as error:
-            lost = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
-            cause = "the connection to the server was lost" if lost else describe(error)
-            raise SpinError(self._server.redact(cause)) from None
-        text = _text_of(result)
-        if failure := hidden_error(text) or (result.is_error and (text or "the tool failed")):
+            raise InputError(
+                f"MCP server {self._name!r} cannot be used: {self._cause(error)}"
+            ) from None
+        tools = [self._tool(tool) for tool in listed if self._server.offers(tool["name"])]
+        if not tools:
+            logger.warning("MCP server %r is left out: it has no tools", self._name)
+            return None
+        return tool_agent(self._name, self._server.description or session.instructions, tools)
+
+    def _tool(self, listed: Json) -> Tool:
+        read_only = listed.get("annotations", {}).get("readOnlyHint") is True
+        call = partial(self._call, listed["name"], read_only)
+        return Tool(
+            listed["name"], listed.get("description", ""), listed["inputSchema"], call, read_only
+        )
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"no reply within {self._timeout:g} s"
+        return self._server.redact(cause_of(error))
+
+    async def _call(self, tool: str, read_only: bool, args: Json) -> str:
+        if self._closed:
+            raise SpinError(_STOPPED)
+        try:
+            result = await asyncio.wrap_future(self._loop.submit(self._send(tool, read_only, args)))
+        except Exception as error:
+            raise SpinError(self._cause(error)) from None
+        text = "\n".join(_parts_of(result))
+        if failure := hidden_error(text) or (result.get("isError") and (text or "the tool failed")):
             raise SpinError(self._server.redact(failure))
         return cut_to(text, MAX_OUTPUT)
 
+    async def _send(self, tool: str, read_only: bool, args: Json) -> Json:
+        """A call is sent again only if it cannot have arrived, or if its tool changes nothing."""
+        failures: Counter[type] = Counter()
+        while TRIES not in failures.values():
+            session = await self._live_session()
+            try:
+                return await session.call_tool(tool, args)
+            except Lost as error:
+                failures[type(error)] += 1
+                lost = f"the connection to the server was lost ({error})"
+                if isinstance(error, NotDelivered):
+                    continue
+                await asyncio.sleep(DYING_SECONDS)
+                if not read_only:
+                    raise SpinError(
+                        f"{lost}; {tool} may have had its effect, so it was not called again"
+                    ) from None
+        raise SpinError(lost)
 
-async def _list_tools(client: Client) -> list[types.Tool]:
-    page = await client.list_tools()
-    tools = list(page.tools)
-    while page.next_cursor:
-        page = await client.list_tools(cursor=page.next_cursor)
-        tools += page.tools
-    return tools
+    async def _live_session(self) -> Session:
+        pauses = [] if self._server.command else list(RECONNECT_PAUSES)
+        async with self._renewing:
+            if self._sessions[-1].is_over and not self._closed:
+                logger.warning(
+                    "MCP server %r was lost, with what it kept in memory; connecting again",
+                    self._name,
+                )
+            while True:
+                if self._server.command and self._sessions[-1].is_over:
+                    # The old process must first let go of its port and its files.
+                    await asyncio.wait([self._sessions[-1].held])
+                if self._closed:
+                    raise SpinError(_STOPPED)
+                if self._sessions[-1].is_over:
+                    await self.start()
+                try:
+                    await asyncio.wait_for(self._sessions[-1].opened(), self._timeout)
+                    return self._sessions[-1]
+                except (Lost, TimeoutError) as error:
+                    self._sessions[-1].close()
+                    if not pauses or isinstance(error, TimeoutError):
+                        cause = self._cause(error)
+                        raise SpinError(f"the server was lost and is not back: {cause}") from None
+                await asyncio.sleep(pauses.pop(0))
 
 
-def _text_of(result: types.CallToolResult) -> str:
-    parts = [_text_of_block(block) for block in result.content]
-    return "\n".join(parts) if parts else as_text(result.structured_content)
+def _parts_of(result: Json) -> list[str]:
+    """A result's blocks as text, and its structured content unless they already say the same."""
+    parts = [_text_of(block) for block in result.get("content", [])]
+    if (structured := result.get("structuredContent")) is None:
+        return parts
+    # Python's SDK wraps any value but an object, and writes a list as a block for each item.
+    wrapped = isinstance(structured, dict) and list(structured) == ["result"]
+    value = structured["result"] if wrapped else structured
+    if len(parts) == 1 and (_says(parts[0], value) or _says(parts[0], structured)):
+        return parts
+    if isinstance(value, list) and len(value) == len(parts) and all(map(_says, parts, value)):
+        return parts if value and all(isinstance(item, str) for item in value) else [as_text(value)]
+    return [*parts, as_text(structured)]
 
 
-def _text_of_block(block: types.ContentBlock) -> str:
-    holder = block.resource if isinstance(block, types.EmbeddedResource) else block
-    return getattr(holder, "text", f"[{block.type}]")
+def _says(text: str, value: Any) -> bool:
+    with suppress(ValueError, RecursionError):
+        return text == value or json.loads(text) == value
+    return False
+
+
+def _text_of(block: Json) -> str:
+    holder = block.get("resource", block)
+    if "text" in holder:
+        return holder["text"]
+    details = [holder[key] for key in ("uri", "name", "description") if holder.get(key)]
+    return " ".join([f"[{block['type']}]", *details])

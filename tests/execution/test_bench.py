@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,11 @@ def test_every_arm_runs_on_two_plant_servers_and_is_logged(capsys, mlflow_store)
         arguments=lambda inputs: CHOICES[inputs["task"]][1],
         **dict.fromkeys(JUDGED, 7),
     )
-    Path("mcp.json").write_text(json.dumps(mcp_config()))
+    commands = {
+        name: {"cmd": shlex.join([entry["command"], *entry["args"]]), "env": []}
+        for name, entry in mcp_config()["mcpServers"].items()
+    }
+    Path("mcp.json").write_text(json.dumps(commands))  # in the form of MCP-Bench's commands.json
     with model_server(script) as server:
         model = ["--lm", "m", "--api-base", server.url]
         assert (

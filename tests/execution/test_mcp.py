@@ -1,17 +1,80 @@
+"""Against real servers. CI runs this file on both major versions of the SDK."""
+
 import json
+import os
+import signal
 import socket
 import subprocess
 import sys
+import threading
+import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from spin_dspy import InputError, execute
+from spin_dspy.execution import mcp
 from spin_dspy.execution.mcp import MAX_OUTPUT, mcp_agents
-from spin_dspy.execution.mcp_config import read_servers
-from support.execution import FAULTY, calls, faulty_config, is_alive, states, wait_until
+from spin_dspy.execution.mcp_session import SDK_2
+from support.execution import FAULTY, calls, faulty_config, states, wait_until
 
 KEY = "sk-not-a-real-key"
+
+
+def is_alive(pid):
+    """An orphan stays a zombie where nothing reaps it, as in a container."""
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def outputs(agents, *specs, **options):
+    run = execute(calls(*specs), agents, **{"concurrency": 1, "timeout": 60, **options})
+    return [step.error or step.output for step in run.steps]
+
+
+def orders():
+    return Path("orders.txt").read_text().split()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as placeholder:
+        return placeholder.getsockname()[1]
+
+
+class HttpServer:
+    def __init__(self, *arguments):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}/{'sse' if arguments else 'mcp'}"
+        self.config = {"mcpServers": {"faulty": {"url": self.url}}}
+        self._command = [sys.executable, FAULTY, str(self.port), *arguments]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command)
+        wait_until(self._listening)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart_on_death(self):
+        supervisor = threading.Thread(target=lambda: (self.process.wait(), self.start()))
+        supervisor.start()
+        return supervisor
+
+    def _listening(self):
+        assert self.process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
 
 @pytest.fixture(scope="module")
@@ -39,51 +102,228 @@ def test_an_error_in_a_result_fails_the_step_and_no_key_is_journalled(agents):
     assert KEY not in run.journal.read_text()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not SDK_2, reason="version 1 of the SDK reads a long line in quadratic time")
 def test_a_50_mb_result_is_cut_and_says_so(agents):
     run = execute(calls("flood", ("pid", {}, 1)), agents)
     assert states(run) == ["done", "done"]
     assert run.steps[0].output == "x" * MAX_OUTPUT + " [cut: 50,000,000 characters in all]"
 
 
+def text(words):
+    return {"type": "text", "text": words}
+
+
+@pytest.mark.parametrize(
+    ("result", "output"),
+    [
+        ({"content": [text("2 rows")], "structuredContent": {"n": [4]}}, '2 rows\n{"n":[4]}'),
+        ({"content": [], "structuredContent": {"n": 4}}, '{"n":4}'),
+        ({"content": [text("4")], "structuredContent": {"result": 4}}, "4"),
+        (
+            {"content": [{"type": "resource_link", "uri": "file:///a.csv", "name": "Readings"}]},
+            "[resource_link] file:///a.csv Readings",
+        ),
+        (
+            {"content": [{"type": "resource", "resource": {"uri": "file:///a.bin", "blob": "AA"}}]},
+            "[resource] file:///a.bin",
+        ),
+        ({"content": [{"type": "image", "data": "AA==", "mimeType": "image/png"}]}, "[image]"),
+    ],
+)
+def test_nothing_in_a_result_is_lost(agents, result, output):
+    assert outputs(agents, ("give", {"result": result})) == [output]
+
+
+def test_structured_content_that_repeats_the_text_is_given_once(agents):
+    level, tanks = outputs(agents, "level", "tanks")
+    assert (json.loads(level), tanks) == ({"litres": 320}, "north\nsouth")
+
+
+def test_the_protocols_error_flag_fails_the_step(agents):
+    run = execute(calls(("give", {"result": {"content": [text("No.")], "isError": True}})), agents)
+    assert (states(run), run.steps[0].error) == (["failed"], "No.")
+
+
+def test_a_record_that_tells_of_an_error_is_a_result(agents):
+    rows = [{"job": 7, "error": "disk full"}]
+    as_text = ("give", {"result": {"content": [text(json.dumps(rows))]}})
+    run = execute(calls("failed_jobs", as_text), agents)
+    assert states(run) == ["done", "done"]
+    assert [json.loads(step.output) for step in run.steps] == [rows, rows]
+
+
+def test_a_pattern_with_a_unicode_class_is_checked(agents):
+    assert outputs(agents, ("greet", {"name": "Zoë"})) == ["hello Zoë"]
+    assert "does not match" in agents[0].call.tools["greet"].problems({"name": "R2"})[0]
+
+
+def test_a_killed_server_is_started_again_for_a_side_effect_that_never_reached_it(caplog):
+    def kill_after_step_2(record):
+        if (record.number, record.state) == (2, "done"):
+            os.kill(int(record.output), signal.SIGKILL)
+            wait_until(lambda: not is_alive(record.output))
+
+    steps = ("order", {"name": "a"}), "pid", ("order", {"name": "b"}), "pid"
+    with mcp_agents(faulty_config()) as agents:
+        _, first, ordered, second = outputs(agents, *steps, on_step=kill_after_step_2)
+    assert (ordered, orders()) == ("ordered b", ["a", "b"])
+    assert first != second and not is_alive(second)
+    assert "'faulty' was lost" in caplog.text
+
+
 @pytest.mark.slow
-def test_a_server_that_hangs_and_then_dies_fails_its_steps_only():
+def test_a_server_that_dies_in_a_call_repeats_a_read_and_never_a_side_effect():
+    steps = "spawn", "die_once", ("order", {"name": "a", "then_die": True}), "die", "tanks"
+    with mcp_agents(faulty_config()) as agents:
+        child, read, order, fatal, last = outputs(agents, *steps, retries=2)
+        assert not is_alive(child)
+    assert (read, last, orders()) == ("survived", "north\nsouth", ["a"])
+    assert "may have had its effect" in order
+    assert fatal.startswith("the connection to the server was lost")
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_fails_its_own_steps_only():
     config = faulty_config()
     config["mcpServers"]["other"] = config["mcpServers"]["faulty"]
     with mcp_agents(config) as agents:
-        hung = execute(calls("hang"), agents, timeout=0.5)
-        steps = calls("die", "pid", "pid")
-        steps[2] = steps[2].model_copy(update={"agent": "other"})
-        run = execute(steps, agents, concurrency=1, timeout=60)
-    assert hung.steps[0].error == "no result within 0.5 s"
-    assert states(run) == ["failed", "failed", "done"]
-    assert {step.error for step in run.steps[:2]} == {"the connection to the server was lost"}
-    assert not is_alive(int(run.steps[2].output))
+        (hung,) = outputs(agents, "hang", timeout=1)
+        assert states(execute(calls("pid", agent="other"), agents)) == ["done"]
+    assert hung.startswith("no result within 1 s")
+    assert not is_alive(Path("hanging").read_text())
+
+
+def test_an_expired_session_is_renewed_and_each_side_effect_happens_once(monkeypatch):
+    monkeypatch.setenv("SITE", "north")
+    session = ("header", {"name": "mcp-session-id"})
+    with HttpServer() as server:
+        server.config["mcpServers"]["faulty"]["headers"] = {"X-Site": "${SITE}"}
+        with mcp_agents(server.config) as agents:
+            (old,) = outputs(agents, session)
+            end = urllib.request.Request(server.url, None, {"mcp-session-id": old}, method="DELETE")
+            urllib.request.urlopen(end).close()
+            placed = outputs(agents, *[("order", {"name": n}) for n in "abc"], concurrency=3)
+            new, site = outputs(agents, session, "header")
+    assert placed == ["ordered a", "ordered b", "ordered c"]
+    assert (sorted(orders()), site) == (["a", "b", "c"], "north")
+    assert new != old
 
 
 @pytest.mark.slow
-def test_streamable_http_with_headers_and_a_server_that_dies(monkeypatch):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-
-    def listening():
-        assert server.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    monkeypatch.setenv("SITE", "north")
-    entry = {"url": f"http://127.0.0.1:{port}/mcp", "headers": {"X-Site": "${SITE}"}}
-    server = subprocess.Popen([sys.executable, FAULTY, str(port)])
-    try:
-        wait_until(listening)
-        with mcp_agents({"mcpServers": {"faulty": entry}}) as agents:
-            run = execute(calls("header", "flood", "die"), agents, concurrency=1, timeout=60)
-    finally:
+@pytest.mark.parametrize("arguments", [(), ("sse",)], ids=["http", "sse"])
+def test_a_remote_server_that_comes_back_is_used_again(arguments):
+    with HttpServer(*arguments) as server, mcp_agents(server.config) as agents:
+        supervisor = server.restart_on_death()
+        assert outputs(agents, "die_once") == ["survived"]
+        supervisor.join()
+        supervisor = server.restart_on_death()
+        steps = ("order", {"name": "a", "then_die": True}), ("order", {"name": "b"})
+        doubtful, placed = outputs(agents, *steps)
+        supervisor.join()
         server.kill()
-        server.wait()
-    assert states(run) == ["done", "done", "failed"]
-    assert run.steps[0].output == "north"
-    assert "lost" in run.steps[2].error
+        server.start()
+        assert outputs(agents, ("order", {"name": "c"})) == ["ordered c"]
+    assert "may have had its effect" in doubtful
+    assert (placed, orders()) == ("ordered b", ["a", "b", "c"])
+
+
+@pytest.mark.slow
+def test_a_remote_server_gives_a_large_result_and_then_stays_down(monkeypatch):
+    monkeypatch.setattr(mcp, "RECONNECT_PAUSES", [0.1])
+    with HttpServer() as server, mcp_agents(server.config) as agents:
+        flood, died = outputs(agents, "flood", "die")
+    assert flood.endswith("50,000,000 characters in all]")
+    assert died.startswith("the server was lost and is not back: ConnectError")
+
+
+@pytest.mark.slow
+def test_a_wrong_url_is_named_by_its_status():
+    with HttpServer() as server, pytest.raises(InputError, match=r"'faulty'.*HTTP 404"):
+        with mcp_agents({"faulty": {"url": server.url + "/"}}) as agents:
+            assert outputs(agents, ("add", {"a": 1, "b": 2})) == ["3"]  # it was redirected
+        with mcp_agents({"faulty": {"url": server.url + "x"}}):
+            pass
+
+
+@pytest.mark.slow
+def test_mcp_benchs_http_server_is_started_and_stopped():
+    port = free_port()
+    entry = {"cmd": f"{sys.executable} {FAULTY} {port}", "transport": "http", "port": port}
+    with mcp_agents({"faulty": entry}) as agents:
+        _, pid = outputs(agents, "die_once", "pid")
+        with pytest.raises(InputError, match="another program is"), mcp_agents({"other": entry}):
+            pass
+    assert not is_alive(pid)
+
+
+# A server by hand, for what no current SDK does. It lists a tool only if it is given a name.
+BY_HAND = """
+import json, sys
+for message in map(json.loads, sys.stdin):
+    method, reply = message["method"], {"error": {"code": -32601, "message": "Method not found"}}
+    about = {"capabilities": {}, "serverInfo": {"name": "by hand", "version": "1"}}
+    cache = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
+    if method == "server/discover" and sys.argv[1] != method:
+        sys.exit("unknown request")
+    if method == sys.argv[1]:
+        versions = {"protocolVersion": "2024-11-05", "supportedVersions": ["2026-07-28"]}
+        reply = {"result": about | versions | cache}
+    if method == "tools/list" and sys.argv[2:]:
+        reply = {"result": {"tools": [{"name": sys.argv[2], "inputSchema": {"type": "object"}}]}}
+        reply["result"] |= cache
+    if method == "tools/call":
+        reply = {"error": {"code": -32000, "message": "the tank is locked"}}
+    if "id" in message:
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+"""
+
+
+def by_hand(*arguments):
+    return {"command": sys.executable, "args": ["-c", BY_HAND, *arguments]}
+
+
+def test_an_old_server_works_beside_one_with_no_tools(caplog):
+    config = {"faulty": by_hand("initialize", "fill"), "files": by_hand("initialize")}
+    with mcp_agents(config) as agents:
+        assert outputs(agents, "fill") == ["the tank is locked"]
+    assert [agent.name for agent in agents] == ["faulty"]
+    assert "'files' is left out: it has no tools" in caplog.text
+    with pytest.raises(InputError, match="no MCP server has"), mcp_agents(config, only=["files"]):
+        pass
+
+
+@pytest.mark.skipif(not SDK_2, reason="version 1 of the SDK has only the older handshake")
+def test_a_server_with_only_the_newer_handshake_works():
+    with mcp_agents({"new": by_hand("server/discover", "fill")}) as agents:
+        assert list(agents[0].tools) == ["fill"]
+
+
+@pytest.mark.slow
+def test_a_servers_children_end_with_it_and_excluded_tools_are_not_offered():
+    with mcp_agents(faulty_config(excludeTools=["die*"])) as agents:
+        children = outputs(agents, "spawn", ("spawn", {"detached": True}))
+        assert all(map(is_alive, children))
+    assert not any(map(is_alive, children))
+    assert not {"die", "die_once"} & agents[0].tools.keys()
+    assert outputs(agents, "pid") == ["the server was stopped when its `with` block ended"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGTERM])
+def test_a_signal_to_the_caller_stops_a_hung_server(number):
+    code = f"""
+import spin_dspy
+from spin_dspy.execution.mcp import mcp_agents
+step = spin_dspy.Step(number=1, task="Wait", agent="faulty", tool="hang", args={{}})
+with mcp_agents({faulty_config()}) as agents:
+    spin_dspy.execute([step], agents)
+"""
+    with subprocess.Popen([sys.executable, "-c", code]) as caller:
+        wait_until(lambda: Path("hanging").exists() and Path("hanging").read_text())
+        caller.send_signal(number)
+    assert caller.returncode == 128 + number
+    assert not is_alive(Path("hanging").read_text())
 
 
 @pytest.mark.parametrize(
@@ -108,35 +348,6 @@ def test_a_server_that_never_answers_is_stopped():
     ):
         pass
     assert not is_alive(int(Path("pid").read_text()))
-
-
-def test_a_file_from_another_client_is_read():
-    servers = {
-        "a": {"command": "x", "args": ["--port", 80], "env": None, "autoApprove": []},
-        "b": {"disabled": True},
-    }
-    text = json.dumps({"mcpServers": servers}, indent=1).replace("\n", "\r\n")
-    Path("mcp.json").write_text(text, encoding="utf-8-sig")
-    assert {name: s.args for name, s in read_servers("mcp.json").items()} == {"a": ["--port", "80"]}
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("{", "line 1: not JSON"),
-        ("[" * 100_000, "nested too deeply"),
-        ("[]", "expected"),
-        ('{"mcpServers": {}}', "no server"),
-        ('{"mcpServers": {"a": {}}}', 'either "command" or "url"'),
-        ('{"mcpServers": {"a": {"command": "x", "args": "-v"}}}', "args: Input should be"),
-        ('{"mcpServers": {"a": {"command": "${NOT_SET_ANYWHERE}"}}}', "NOT_SET_ANYWHERE is not"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_a_bad_file_is_refused_with_its_cause(text, cause):
-    Path("mcp.json").write_text(text)
-    with pytest.raises(InputError, match=f"mcp.json.*{cause}"):
-        read_servers("mcp.json")
 
 
 def test_a_key_passed_as_an_argument_is_hidden_when_the_server_quotes_it(monkeypatch):

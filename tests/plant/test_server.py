@@ -6,12 +6,15 @@ import sys
 import time
 
 import pytest
-from mcp import Client, StdioServerParameters
 
-from spin_dspy.data.plant.agents import AGENT_BY_KEY, ORDERS, PLANT_AGENTS
+from spin_dspy import execute
+from spin_dspy.data.plant.agents import ORDERS, PLANT_AGENTS
 from spin_dspy.data.plant.config import mcp_config
-from spin_dspy.data.plant.server import build_server
+from spin_dspy.execution.mcp import mcp_agents
+from spin_dspy.execution.mcp_config import read_servers
+from spin_dspy.execution.mcp_session import Session
 from spin_dspy.plan.agents import ASSETOPSBENCH_AGENTS
+from support.execution import calls, states
 
 
 def test_the_default_agents_names_fit_the_plant():
@@ -19,38 +22,39 @@ def test_the_default_agents_names_fit_the_plant():
     assert [agent.name for agent in PLANT_AGENTS] == list(mcp_config()["mcpServers"]) == names
 
 
-@pytest.mark.parametrize("key", AGENT_BY_KEY)
-def test_a_server_describes_itself_and_marks_what_writes(key):
-    async def describe():
-        async with Client(build_server(key)) as client:
-            return client.instructions, (await client.list_tools()).tools
-
-    instructions, tools = asyncio.run(describe())
-    assert instructions == AGENT_BY_KEY[key].description
-    assert 3 <= len(tools) <= 5
-    writers = [tool.name for tool in tools if not tool.annotations.read_only_hint]
-    assert writers == (["open_work_order"] if AGENT_BY_KEY[key].side_effects else [])
-
-
-async def open_and_look_up(server):
-    async with Client(server) as client:
-        order = {"asset": "bag conveyor", "problem": "squeak", "priority": "low"}
-        await client.call_tool("open_work_order", order)
-        found = await client.call_tool("get_work_order", {"number": 741})
-        assert "squeak on the Bag Conveyor" in found.content[0].text
-        for name, arguments in [
-            ("get_work_order", {"number": 1}),
-            ("get_work_order", {}),
-            ("x", {}),
-        ]:
-            failed = await client.call_tool(name, arguments)
-            assert failed.is_error
-            assert list(json.loads(failed.content[0].text)) == ["error"]
-
-
-def test_stdio(tmp_path):
-    asyncio.run(open_and_look_up(StdioServerParameters(**mcp_config()["mcpServers"][ORDERS])))
+def test_each_server_describes_itself_and_marks_what_writes(tmp_path):
+    with mcp_agents(mcp_config()) as served:
+        for agent, expected in zip(served, PLANT_AGENTS, strict=True):
+            assert agent.description == expected.description
+            assert 3 <= len(agent.tools) <= 5
+            writers = [tool for tool in agent.tools if not agent.call.only_reads(tool)]
+            assert writers == (["open_work_order"] if expected.side_effects else [])
+        open_and_look_up(served)
     assert not list(tmp_path.iterdir())
+
+
+def open_and_look_up(agents):
+    order = {"asset": "Bag Conveyor", "problem": "squeak", "priority": "low"}
+    look_ups = [("get_work_order", {"number": number}, 1) for number in (741, 1)]
+    run = execute(calls(("open_work_order", order), *look_ups, agent=ORDERS), agents)
+    assert states(run) == ["done", "done", "failed"]
+    assert "squeak on the Bag Conveyor" in run.steps[1].output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", ["get_work_order", "x"])
+def test_a_bad_call_gets_an_error_as_json(tool):
+    async def call():
+        session = Session(read_servers(mcp_config())[ORDERS])
+        await session.opened()
+        result = await session.call_tool(tool, {})
+        session.close()
+        await session.held
+        return result
+
+    failed = asyncio.run(call())
+    assert failed["isError"]
+    assert list(json.loads(failed["content"][0]["text"])) == ["error"]
 
 
 def test_streamable_http():
@@ -64,7 +68,8 @@ def test_streamable_http():
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.1)
-            asyncio.run(open_and_look_up(f"http://127.0.0.1:{port}/mcp"))
+            with mcp_agents({ORDERS: {"url": f"http://127.0.0.1:{port}/mcp"}}) as agents:
+                open_and_look_up(agents)
         finally:
             server.terminate()
 

@@ -1,15 +1,31 @@
-"""An MCP server whose tools misbehave on purpose. `python faulty_server.py [PORT]` serves it."""
+"""An MCP server whose tools misbehave on purpose, on either major version of the SDK.
+
+`python faulty_server.py [PORT [sse]]` serves it.
+"""
 
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Annotated, Any
 
-from mcp.server.mcpserver import Context, MCPServer
-from mcp.types import ToolAnnotations
+from mcp.types import CallToolResult, ToolAnnotations
+from pydantic import Field
 
-server = MCPServer("faulty", log_level="ERROR")
-reads = server.tool(annotations=ToolAnnotations(read_only_hint=True), structured_output=False)
+ADDRESS = {"host": "127.0.0.1", "port": int(sys.argv[1])} if sys.argv[1:] else {}
+try:
+    from mcp.server.mcpserver import Context, MCPServer
+
+    server = MCPServer("faulty", log_level="ERROR")
+except ImportError:
+    from mcp.server.fastmcp import Context, FastMCP
+
+    server, ADDRESS = FastMCP("faulty", log_level="ERROR", **ADDRESS), {}
+
+READ_ONLY = ToolAnnotations.model_validate({"readOnlyHint": True})
+reads = server.tool(annotations=READ_ONLY, structured_output=False)
+reads_typed = server.tool(annotations=READ_ONLY)
 
 
 @reads
@@ -51,20 +67,61 @@ def inject() -> str:
 
 
 @reads
-def header(ctx: Context) -> str:
-    return ctx.request_context.request.headers["x-site"]
+def header(ctx: Context, name: str = "x-site") -> str:
+    return ctx.request_context.request.headers[name]
+
+
+@reads
+def die_once() -> str:
+    if not Path("died").exists():
+        Path("died").touch()
+        die()
+    return "survived"
+
+
+@reads
+def spawn(detached: bool = False) -> str:
+    command = [sys.executable, "-c", "import time; time.sleep(600)"]
+    return str(subprocess.Popen(command, start_new_session=detached).pid)
+
+
+@reads
+def greet(name: Annotated[str, Field(pattern=r"^\p{L}+$")]) -> str:
+    return f"hello {name}"
+
+
+@reads
+def give(result: dict) -> Any:
+    return CallToolResult.model_validate(result)
+
+
+@reads_typed
+def failed_jobs() -> list[dict]:
+    return [{"job": 7, "error": "disk full"}]
+
+
+@reads_typed
+def level() -> dict[str, int]:
+    return {"litres": 320}
+
+
+@reads_typed
+def tanks() -> list[str]:
+    return ["north", "south"]
 
 
 @server.tool(structured_output=False)
-def order(name: str, then_hang: bool = False) -> str:
+def order(name: str, then_hang: bool = False, then_die: bool = False) -> str:
     """Has a side effect, and no annotation to say so."""
     with Path("orders.txt").open("a") as file:
         print(name, file=file)
+    if then_die:
+        die()
     return hang() if then_hang and not Path("hanging").exists() else f"ordered {name}"
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+        server.run("sse" if sys.argv[2:] else "streamable-http", **ADDRESS)
     else:
         server.run()
