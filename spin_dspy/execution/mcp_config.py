@@ -197,7 +197,10 @@ class _Entry:
             self._warn(f"the key {key!r} is ignored")
         if env_file := self._expanded(self._fields.pop("env_file", None)):
             self._from_file = self._read_env(self._workspace / Path(str(env_file)).expanduser())
-        fields = {field: self._expanded(value) for field, value in self._fields.items()}
+        fields = {
+            field: self._expanded(value.strip() if isinstance(value, str) else value)
+            for field, value in self._fields.items()
+        }
         fields["env"] = self._environment(fields.get("env", {}))
         fields["cwd"] = self._working_folder(fields)
         try:
