@@ -146,8 +146,10 @@ class _Connection:
             result = await asyncio.wrap_future(self._loop.submit(self._send(tool, read_only, args)))
         except Exception as error:
             raise SpinError(self._cause(error)) from None
-        text = "\n".join(_parts_of(result))
-        if failure := hidden_error(text) or (result.get("isError") and (text or "the tool failed")):
+        parts = _parts_of(result)
+        text = "\n".join(filter(None, parts))
+        stated = next(filter(None, map(hidden_error, parts)), None)
+        if failure := stated or (result.get("isError") and (text or "the tool failed")):
             raise SpinError(self._server.redact(failure))
         return cut_to(text, MAX_OUTPUT)
 
@@ -198,18 +200,19 @@ class _Connection:
 
 
 def _parts_of(result: Json) -> list[str]:
-    """A result's blocks as text, and its structured content unless they already say the same."""
-    parts = [_text_of(block) for block in result.get("content", [])]
+    """A result's blocks as one text, and its structured content unless that says the same."""
+    blocks = [_text_of(block) for block in result.get("content", [])]
+    text = "\n".join(blocks)
     if (structured := result.get("structuredContent")) is None:
-        return parts
+        return [text]
     # Python's SDK wraps any value but an object, and writes a list as a block for each item.
     wrapped = isinstance(structured, dict) and list(structured) == ["result"]
     value = structured["result"] if wrapped else structured
-    if len(parts) == 1 and (_says(parts[0], value) or _says(parts[0], structured)):
-        return parts
-    if isinstance(value, list) and len(value) == len(parts) and all(map(_says, parts, value)):
-        return parts if value and all(isinstance(item, str) for item in value) else [as_text(value)]
-    return [*parts, as_text(structured)]
+    if _says(text, value) or _says(text, structured):
+        return [text]
+    if isinstance(value, list) and len(value) == len(blocks) and all(map(_says, blocks, value)):
+        return [text if value and all(isinstance(item, str) for item in value) else as_text(value)]
+    return [text, as_text(structured)]
 
 
 def _says(text: str, value: Any) -> bool:

@@ -140,8 +140,16 @@ def test_structured_content_that_repeats_the_text_is_given_once(agents):
     assert (json.loads(level), tanks) == ({"litres": 320}, "north\nsouth")
 
 
-def test_the_protocols_error_flag_fails_the_step(agents):
-    run = execute(calls(("give", {"result": {"content": [text("No.")], "isError": True}})), agents)
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"content": [text("No.")], "isError": True},
+        {"content": [text("Sorry")], "structuredContent": {"error": "No."}},
+        {"content": [text('{"error": "No."}')], "structuredContent": {"rows": []}},
+    ],
+)
+def test_a_result_that_is_marked_as_an_error_fails_the_step(agents, result):
+    run = execute(calls(("give", {"result": result})), agents)
     assert (states(run), run.steps[0].error) == (["failed"], "No.")
 
 
