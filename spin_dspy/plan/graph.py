@@ -6,10 +6,20 @@ from typing import TypeVar
 
 import networkx as nx
 
-from spin_dspy.plan.references import rewrite_references
+from spin_dspy.plan.references import argument_steps, mentioned_steps, rewrite_references
 from spin_dspy.plan.steps import Step
 
 AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+def prerequisites(steps: Sequence[Step]) -> dict[int, set[int]]:
+    """For each step, the earlier steps that it depends on or refers to in its text or arguments."""
+    found: dict[int, set[int]] = {}
+    for step in steps:
+        named = mentioned_steps(f"{step.task}\n{step.expected_output}")
+        named += [*step.depends_on, *argument_steps(step.args, step.depends_on)]
+        found[step.number] = {n for n in named if isinstance(n, int) and n in found}
+    return found
 
 
 def ancestors(steps: Sequence[Step], numbers: Iterable[int]) -> set[int]:
@@ -44,7 +54,7 @@ def with_numbers(step: AnyStep, numbers: Mapping[int, int]) -> AnyStep:
             "depends_on": list(dict.fromkeys(numbers[number] for number in step.depends_on)),
             "task": rewrite_references(step.task, numbers),
             "expected_output": rewrite_references(step.expected_output, numbers),
-            "args": rewrite_references(step.args, numbers),
+            "args": rewrite_references(step.args, numbers, step.depends_on),
         }
     )
 
@@ -70,7 +80,7 @@ def repeats(steps: Sequence[Step]) -> dict[int, int]:
     latest: dict[tuple[object, ...], tuple[int, frozenset[int]]] = {}
     for step in steps:
         arguments = json.dumps(
-            rewrite_references(step.args or {}, found), sort_keys=True, default=str
+            rewrite_references(step.args or {}, found, step.depends_on), sort_keys=True, default=str
         )
         work = (wording(rewrite_references(step.task, found)), step.agent, step.tool, arguments)
         inputs = frozenset(found.get(number, number) for number in step.depends_on)

@@ -1,34 +1,131 @@
-"""How one step mentions another: `#S2`, `Task 2`, `steps 1 and 2`, `{step_2}`."""
+"""How one step refers to another, in our spelling or another planner's.
+
+A placeholder, such as `{step_2}` or "the output of step 2", can only mean a step. A mention, such
+as "task 2", may be a ticket's number. `$2` may be a price.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-_NUMBER = r"[0-9]{1,9}(?![0-9]|\.[0-9])"
-_MENTION = re.compile(
-    rf"(?:#[ST]|(?<![a-z_])(?:task|step)[\s_]?#?|#ExpectedOutput)<?{_NUMBER}"
-    rf"|\b(?:tasks|steps)\s{_NUMBER}(?:(?:,\s?|,?\s(?:and|or|&)\s){_NUMBER})*",
-    re.IGNORECASE,
+Label = int | str  # the number that a planner gave a step: 2, "2a" or "2.1"
+
+LABEL = r"[0-9]{1,9}(?:[a-z](?![a-z0-9])|\.[0-9]{1,3})?(?![0-9])"
+LONGEST_RANGE = 200
+_NUMBER = r"[0-9]{1,9}(?![0-9])"
+_WORD = r"(?:#[ST]|(?<![a-z_])#?(?:task|step)[\s_]?#?|#ExpectedOutput)<?"
+# Each pattern's groups hold the numbers.
+_PLACEHOLDERS = (
+    rf"#S<?({LABEL})",
+    rf"(?:\$\{{|\{{\{{) ?({_NUMBER})(?=[ .\[}}])",  # ${1}, {{1.output}}
+    rf"(?:[{{<](?:[\w ]{{0,60}}[_. ])?|\$)(?:step|task)s?[_ .\[-]?({_NUMBER}(?:[a-z]\b)?)",
+    rf"[{{$](?:output|result)_({_NUMBER})",
+    rf"<(?:GENERATED|resource)>-({_NUMBER})",
+    rf"\b(?:output|result)s?[ _](?:of|from)[ _]{_WORD}({LABEL})",
+    rf"{_WORD}({_NUMBER})(?=\.(?:output|result))",
 )
-_DIGITS = re.compile("[0-9]+")
+_EVIDENCE = r"(?-i:#E([0-9]{1,2})\b)"  # ReWOO's; in a sentence it may be an error code
+_MENTIONS = (
+    rf"{_WORD}({LABEL})(?! of (?!the plan))",
+    rf"\b(?:tasks|steps)\s({LABEL}(?:(?:,\s?|,?\s(?:and|or|&|to|through)\s|[-\u2013]){LABEL})*)",
+)
+_PLACEHOLDER = re.compile("|".join(_PLACEHOLDERS), re.IGNORECASE)
+_IN_ARGUMENTS = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE)), re.IGNORECASE)
+_REFERENCE = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE, *_MENTIONS)), re.IGNORECASE)
+_LABELS = re.compile(rf"({LABEL})(?:(?:[-\u2013]| to | through )({_NUMBER}))?", re.IGNORECASE)
+_DOLLAR = re.compile(r"(?<![\w$])\$([0-9]{1,4})(?![\w/]|[.,][0-9])")
+_ABOUT_MONEY = re.compile("price|cost|amount|budget|fee|usd", re.IGNORECASE)
+# Stand-ins for an output that do not say, by our numbers, which step's.
+_UNNUMBERED = re.compile(r"^<[^<>\"]+>$|<node-[0-9]|\$\$PREV")
 
 
-def mentioned_steps(text: str) -> list[int]:
-    """The step numbers in a text, in order."""
-    return [int(n) for mention in _MENTION.findall(text) for n in _DIGITS.findall(mention)]
+def as_label(text: str) -> Label:
+    return int(text) if text.isdigit() else text.lower()
 
 
-def rewrite_references(value: Any, numbers: Mapping[int, int]) -> Any:
-    """Replace old step numbers with new ones in a text, or in every text of a JSON value."""
+def mentioned_steps(text: str) -> list[Label]:
+    """The steps that a text names in any way but as `$2`, in order."""
+    return _labels(_REFERENCE, text)
 
-    def rewrite_number(digits: re.Match[str]) -> str:
-        old = int(digits[0])
-        return digits[0] if numbers.get(old, old) == old else str(numbers[old])
 
-    if isinstance(value, str):
-        return _MENTION.sub(lambda mention: _DIGITS.sub(rewrite_number, mention[0]), value)
+def placeholders(value: Any) -> list[Label]:
+    """The steps that a task, or the arguments of a call, cannot be understood without."""
+    pattern = _PLACEHOLDER if isinstance(value, str) else _IN_ARGUMENTS
+    return [label for _, text in _texts(value) for label in _labels(pattern, text)]
+
+
+def argument_steps(args: Any, declared: Collection[Label] | None) -> list[Label]:
+    """The steps that arguments name in any way.
+
+    `$2` names one if the step is `declared` to depend on it, if it declares nothing at all, or if
+    it stands among no words in an argument that is not about money.
+    """
+    found = []
+    for key, text in _texts(args):
+        found += mentioned_steps(text)
+        among_words = re.search(r"(?<![\w.])[^\W\d]", text)
+        bare = not among_words and not _ABOUT_MONEY.search(key)
+        dollars = map(int, _DOLLAR.findall(text))
+        found += [number for number in dollars if declared is None or number in declared or bare]
+    return found
+
+
+def awaits_an_output(args: Any, depends_on: Collection[int]) -> bool:
+    """Whether arguments still hold a stand-in for an output, so that no tool may be given them."""
+    return any(
+        _IN_ARGUMENTS.search(text)
+        or _UNNUMBERED.search(text)
+        or any(int(number) in depends_on for number in _DOLLAR.findall(text))
+        for _, text in _texts(args)
+    )
+
+
+def rewrite_references(
+    value: Any, numbers: Mapping[Any, int], dollars: Collection[Label] = ()
+) -> Any:
+    """Replace old step numbers with new ones, and `$2` too if 2 is among `dollars`."""
+
+    def renumber(label: re.Match[str]) -> str:
+        old = as_label(label[0])
+        return label[0] if numbers.get(old, old) == old else str(numbers[old])
+
+    def rewrite(match: re.Match[str]) -> str:
+        start, end = match.span(match.lastindex or 0)
+        if match.re is _DOLLAR and int(match[1]) not in dollars:
+            return match[0]
+        labels = re.sub(LABEL, renumber, match.string[start:end], flags=re.IGNORECASE)
+        return match.string[match.start() : start] + labels + match.string[end : match.end()]
+
+    return map_texts(value, lambda text: _DOLLAR.sub(rewrite, _REFERENCE.sub(rewrite, text)))
+
+
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """A text, or a JSON value, with each text in it changed."""
     if isinstance(value, list):
-        return [rewrite_references(item, numbers) for item in value]
+        return [map_texts(item, change) for item in value]
     if isinstance(value, dict):
-        return {key: rewrite_references(item, numbers) for key, item in value.items()}
-    return value
+        return {key: map_texts(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) else value
+
+
+def _labels(pattern: re.Pattern[str], text: str) -> list[Label]:
+    found: list[Label] = []
+    for match in pattern.finditer(text):
+        for first, last in _LABELS.findall(match[match.lastindex or 0]):
+            if first.isdigit() and last and 0 < int(last) - int(first) <= LONGEST_RANGE:
+                found += range(int(first), int(last) + 1)
+            else:
+                found += map(as_label, filter(None, (first, last)))
+    return found
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Each text in a JSON value, with the key that it stands under."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _texts(item, str(name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item, key)

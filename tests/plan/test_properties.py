@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from spin_dspy import InvalidPlan, Plan, Step, mend, validate
 from spin_dspy.plan.draw import mermaid, svg
-from spin_dspy.plan.graph import ancestors, descendants, first_repeat, renumber
+from spin_dspy.plan.graph import ancestors, descendants, first_repeat, prerequisites, renumber
 from spin_dspy.plan.text import read_steps, render
 from support.plans import AGENTS, PLAN, step
 
@@ -106,3 +106,10 @@ def test_skipped_steps_are_marked():
     steps = read_steps(PLAN)
     assert "S1 -.-> S2" in mermaid(steps, [2])
     assert svg(steps, [2]).count("(skipped)") == 1
+
+
+def test_prerequisites_are_the_earlier_steps_that_a_step_lists_or_refers_to():
+    steps = [Step(number=n, task="Fetch", agent="A") for n in range(1, 6)]
+    args = {"a": "<GENERATED>-3", "price": "$4", "next": "{step_9}"}
+    steps.append(Step(number=6, task="Plot step 2", agent="A", depends_on=[1], args=args))
+    assert prerequisites(steps) == {n: set() for n in range(1, 6)} | {6: {1, 2, 3}}
