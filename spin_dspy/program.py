@@ -27,6 +27,7 @@ from spin_dspy.modules.repairs import Repairs
 from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import Simulator
 from spin_dspy.plan.agents import Agent, Agents, as_agents
+from spin_dspy.plan.drafts import Draft, read_draft
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.program_inputs import OutputsLike, PlanLike, as_records, as_steps, check_call
@@ -64,22 +65,24 @@ class Spin(dspy.Module):
         self.settings = Settings()
         self.models = ModelSource(lm)
 
-    def forward(self, query: str, draft: str | None = None, agents: Agents | None = None) -> Result:
+    def forward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
         """Return the steps to execute. Raises `InvalidPlan` once the repairs are used up."""
         team = self._team(agents)
-        check_call(query, draft, team, self.settings.never_skip)
+        given = None if draft is None else read_draft(draft, team, named=agents is not None)
+        team = given.agents if given else team
+        check_call(query, given, team, self.settings.never_skip)
         repairs = Repairs(self.repair, query, team, self.settings.repairs)
         with self.model():
             # 1. Plan, unless the caller has brought a draft.
-            text = self.planner(query, team).plan if draft is None else draft
+            source = given or Draft(self.planner(query, team).plan, team)
             # 2. Validate it as a DAG, and repair what rules cannot mend.
-            plan = repairs.until_valid(text)
+            plan = repairs.until_valid(source)
             # 3. Simulate and criticise, or ask the gate, and skip what is not needed.
             selection = self.cut(query, plan.steps)
             # 4. If the critic accepts not even the whole plan, it goes back to repair.
             if len(selection.needed) == len(plan.steps) and self._replans(own_plan=draft is None):
                 plan, selection = self._replan(query, plan, selection, repairs)
-        return Result.of(plan, selection, self._shadowed(query, plan, selection))
+        return Result.of(plan, selection, self._shadowed(query, plan, selection), source)
 
     def cut(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Selection:
         """Score each step of a valid plan, and keep those that reach the threshold."""
@@ -146,9 +149,7 @@ class Spin(dspy.Module):
             log_shadow(Path(self.settings.shadow_log), query, plan.steps, max(selection.needed))
         return shadowed
 
-    async def aforward(
-        self, query: str, draft: str | None = None, agents: Agents | None = None
-    ) -> Result:
+    async def aforward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
         return await asyncio.to_thread(self.forward, query, draft, agents)
 
     # Deciding on real outputs

@@ -9,6 +9,7 @@ from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError
 from spin_dspy.execution.records import ENDED, LiveRecord, as_text
 from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.drafts import Draft
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import read_steps
 from spin_dspy.result import Result
@@ -18,12 +19,12 @@ OutputsLike = Mapping[Any, Any] | Sequence[Any]
 
 
 def check_call(
-    query: str, draft: str | None, agents: Sequence[Agent], never_skip: Collection[str]
+    query: str, draft: Draft | None, agents: Sequence[Agent], never_skip: Collection[str]
 ) -> None:
     if not isinstance(query, str) or not query.strip():
         raise InputError("the query must be text, and not empty")
-    if not isinstance(draft, str | None):
-        raise InputError(f"the draft must be a plan's text, not a {type(draft).__name__}")
+    if never_skip and draft and draft.lacks_agents:
+        warnings.warn("never_skip cannot protect steps that name no agent", stacklevel=2)
     known = {agent.name.casefold() for agent in agents}
     for name in never_skip:
         if name.strip().casefold() not in known:

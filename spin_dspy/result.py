@@ -1,11 +1,13 @@
 """What a call to the program returns."""
 
+from typing import Any
+
 import dspy
 
+from spin_dspy.plan.drafts import Draft
 from spin_dspy.plan.draw import mermaid, svg
-from spin_dspy.plan.graph import renumber
 from spin_dspy.plan.steps import Plan, Step
-from spin_dspy.plan.text import render
+from spin_dspy.plan.text import render_kept
 from spin_dspy.selection import Selection, Verdict
 
 
@@ -17,20 +19,23 @@ class Result(dspy.Prediction):
     skipped: list[Step]
     reasons: dict[int, str]  # why each skipped step is skipped
     verdicts: list[Verdict]
+    kept: Any  # the steps to execute, in the draft's own form
     text: str
     shadowed: bool
 
     @classmethod
-    def of(cls, plan: Plan, selection: Selection, shadowed: bool) -> "Result":
+    def of(cls, plan: Plan, selection: Selection, shadowed: bool, draft: Draft) -> "Result":
         skipped = [] if shadowed else selection.skipped
         steps = [step for step in plan.steps if step.number not in skipped]
+        kept = draft.kept(plan, steps)
         return cls(
             plan=plan,
             steps=steps,
             skipped=[step for step in plan.steps if step.number in skipped],
             reasons={number: selection.reason(number) for number in skipped},
             verdicts=selection.verdicts,
-            text=render(plan.model_copy(update={"steps": renumber(steps)})),
+            kept=kept,
+            text=kept if isinstance(kept, str) else render_kept(plan, steps),
             shadowed=shadowed,
         )
 

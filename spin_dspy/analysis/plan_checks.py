@@ -11,10 +11,16 @@ from spin_dspy.plan.problems import InvalidPlan, Problem
 from spin_dspy.plan.steps import Plan
 from spin_dspy.plan.validate import validate
 
+# Changes after which a plan means what the strict rules took it to mean.
+_HARMLESS = ("DEPENDENCY_REWRITTEN", "STEP_REPEATED", "KEY_IGNORED", "KEY_MERGED", "LINE_IGNORED")
+
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """`problems` are by the strict rules. `needs_repair` is what mending cannot fix."""
+    """`problems` are by the strict rules or, if these find none, what they misread.
+
+    `needs_repair` is what mending cannot fix.
+    """
 
     file: str
     problems: list[Problem]
@@ -36,9 +42,11 @@ class FolderValidity:
 def check_plan(file: str, text: str, agents: Agents | None = None) -> Check:
     problems = validate(text, agents).problems
     try:
-        return Check(file, problems, [], mend(text, agents))
+        plan = mend(text, agents)
     except InvalidPlan as error:
         return Check(file, problems, error.problems, None)
+    misread = [Problem(c.code, c.message, c.line) for c in plan.changes if c.code not in _HARMLESS]
+    return Check(file, problems or misread, [], plan)
 
 
 def validity_by_folder(checks: Sequence[Check]) -> list[FolderValidity]:

@@ -1,18 +1,38 @@
-"""Reading `--agents`: one name a line, or a JSON list of names or of objects."""
+"""Reading `--agents`: a list of names, a table with a header, or JSON."""
 
+import csv
 import json
+import logging
+import re
 from pathlib import Path
 from typing import Any
 
+import json5
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from spin_dspy.errors import InputError, first_fault
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.parse.keys import plain
+
+logger = logging.getLogger(__name__)
+
+_SPELLINGS = {
+    "name": "name names agent agents agentname agentnames server servers servername role",
+    "description": "description desc summary goal",
+    "side_effects": "sideeffects sideeffect hassideeffects",
+    "tools": "tools",
+}
+_KEYS = {word: key for key, words in _SPELLINGS.items() for word in words.split()}
+_COMMENT = re.compile(r"^(?:#|//|```|sep=.$).*|\s(?:#|//)\s.*")
+_BULLET = re.compile(r"(?:[-*+\u2022]|[0-9]{1,3}[.)])\s+")
+_DELIMITER = re.compile(r"[\t;|,]")
+_BEFORE_DESCRIPTION = re.compile(r"[\t;|,]|: | [-\u2013\u2014] ")
+_LENIENT_CHARACTERS = 100_000  # the JSON5 parser is slow
 
 
 class _Listed(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+    model_config = ConfigDict(str_strip_whitespace=True)
 
     name: str = Field(min_length=1)
     description: str = ""
@@ -21,32 +41,91 @@ class _Listed(BaseModel):
 
 
 def read_agents(path: Path) -> list[Agent]:
-    """The agents in a file. An object may give `description`, `side_effects` and `tools`."""
+    """The agents in a file. Each may have a `description`, `side_effects` and `tools`."""
     text = read_text(path, 10 * MEGABYTE)
-    # JSON under a comment or in a fence must be refused as JSON, not read as odd names.
-    if any(line.lstrip().startswith(("[", "{")) for line in text.splitlines()):
-        agents = _from_json(text, path)
-    else:
-        # A spreadsheet puts quotes around a name that holds a comma.
-        agents = [Agent(line.strip().strip('"')) for line in text.splitlines()]
-    by_name = {agent.name: agent for agent in agents if agent.name}
-    if not by_name:
-        raise InputError(f"{path}: lists no agents; give one name a line, or a JSON list")
-    return list(by_name.values())
-
-
-def _from_json(text: str, path: Path) -> list[Agent]:
+    is_json = re.search(r"^[ \t]*[\[{]", text, re.MULTILINE)
     try:
-        entries = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON: {error}") from error
-    if not isinstance(entries, list):
-        raise InputError(f"{path}: JSON must be a list of names, or of objects with a name")
-    agents = []
+        entries = _from_json(text) if is_json else _from_lines(text, path)
+    except (ValueError, RecursionError, csv.Error) as error:
+        cause = f"not valid JSON: {error}" if is_json else error
+        raise InputError(f"{path}: {cause}") from error
+    agents = {}
     for position, entry in enumerate(entries, 1):
+        fields = {_KEYS[plain(key)]: entry[key] for key in reversed(entry) if plain(key) in _KEYS}
+        fields |= {key: entry[key] for key in _SPELLINGS if key in entry}
         try:
-            listed = _Listed.model_validate(entry if isinstance(entry, dict) else {"name": entry})
+            agent = Agent(**dict(_Listed.model_validate(fields)))
         except ValidationError as error:
             raise InputError(f"{path}: agent {position}: {first_fault(error)}") from error
-        agents.append(Agent(**dict(listed)))
-    return agents
+        agents[agent.name] = agent
+    if not agents:
+        raise InputError(f"{path}: lists no agents; give one name a line, or a JSON list")
+    for key in dict.fromkeys(key for entry in entries for key in entry if plain(key) not in _KEYS):
+        logger.warning("%s: ignored %r, which is none of: %s", path, key, ", ".join(_SPELLINGS))
+    return list(agents.values())
+
+
+def _from_json(text: str) -> list[dict[str, Any]]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        if len(text) > _LENIENT_CHARACTERS:
+            raise
+        value = json5.loads(text)  # with comments or trailing commas
+    if isinstance(value, dict):
+        value = next((value[key] for key in value if plain(key) == "agents"), value)
+    if isinstance(value, dict) and not any(_KEYS.get(plain(key)) == "name" for key in value):
+        return [
+            {**(held if isinstance(held, dict) else {"description": held}), "name": name}
+            for name, held in value.items()
+        ]
+    entries = value if isinstance(value, list) else [value]
+    return [entry if isinstance(entry, dict) else {"name": entry} for entry in entries]
+
+
+def _from_lines(text: str, path: Path) -> list[dict[str, Any]]:
+    lines = [_COMMENT.sub("", line.strip(" \xa0")) for line in text.splitlines()]
+    lines = [line for line in lines if re.search(r"\w", line) and not line.endswith(":")]
+    header = next((n for n, line in enumerate(lines[:-1]) if _is_header(line)), None)
+    first = next((n for n, line in enumerate(lines) if _BULLET.match(line)), 0)
+    for title in lines[: first if header is None else header]:
+        logger.warning("%s: took %r for a title, not an agent", path, title)
+    if header is None:
+        return _from_list(lines[first:])
+    if not (delimiter := _DELIMITER.search(lines[header])):
+        return [{"name": _name(line)} for line in lines[header + 1 :]]
+    keys, *rows = csv.reader(lines[header:], delimiter=delimiter[0], skipinitialspace=True)
+    return [
+        {key.strip(): cell.strip() for key, cell in zip(keys, row, strict=False) if cell.strip()}
+        for row in rows
+        if row != keys
+    ]
+
+
+def _is_header(line: str) -> bool:
+    names = (_KEYS.get(plain(cell)) for cell in _DELIMITER.split(line))
+    return "name" in names and not _BULLET.match(line)
+
+
+def _from_list(lines: list[str]) -> list[dict[str, Any]]:
+    """One agent a line. Where each line goes on after its name, that is a description."""
+    lines = [line.strip("\t;, ") for line in lines]
+    unmarked = [line for line in lines if not _BULLET.match(line)]
+    if 0 < len(unmarked) < len(lines):
+        raise ValueError(f"{unmarked[0]!r} is not listed as the other agents are")
+    # A spreadsheet puts quotes around a name that holds a comma.
+    pairs = [
+        [line] if line[0] == '"' else _BEFORE_DESCRIPTION.split(line, maxsplit=1) for line in lines
+    ]
+    if any(plain(_name(pair[0])) in _KEYS for pair in pairs if pair[1:]):
+        raise ValueError("YAML is not read; give one name a line, or a JSON list")
+    if len(lines) == 1 and lines[0][0] != '"' and _DELIMITER.search(lines[0]):
+        raise ValueError(f"{lines[0]!r} may be several agents; give one a line, or quote it")
+    if all(pair[1:] for pair in pairs) and len({pair[0] for pair in pairs}) == len(pairs):
+        return [{"name": _name(name), "description": rest.strip('" ')} for name, rest in pairs]
+    return [{"name": _name(line)} for line in lines]
+
+
+def _name(text: str) -> str:
+    bullet = _BULLET.match(text)
+    return text[bullet.end() if bullet else 0 :].strip(' "*`')

@@ -43,7 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             text = _read(file)
             check = check_plan(file, text, agents)
-            if arguments.fix and file != STANDARD_INPUT and check.mended and check.mended.changes:
+            if (
+                arguments.fix
+                and file != STANDARD_INPUT
+                and check.mended
+                and _rewrites(check.mended)
+            ):
                 _replace(Path(file), _fixed(text, check.mended))
         except InputError as error:
             note(f"error: {error}")
@@ -103,8 +108,13 @@ def _read(file: str) -> str:
         raise InputError("standard input: not UTF-8 text") from error
 
 
+def _rewrites(plan: Plan) -> bool:
+    """Keys that we have no use for may be of use to the file's owner."""
+    return any(not change.code.startswith("KEY_") for change in plan.changes)
+
+
 def _fixed(text: str, plan: Plan) -> str:
-    return split_header(text)[0] + render(plan) if plan.changes else text
+    return split_header(text)[0] + render(plan) if _rewrites(plan) else text
 
 
 def _replace(path: Path, text: str) -> None:
@@ -120,6 +130,7 @@ def _tell_findings(check: Check, fixed: bool, tell: Callable[[str], None]) -> No
         findings += [("", problem) for problem in check.problems]
     if check.mended and (fixed or not check.problems):
         prefix = "fixed: " if fixed else "--fix would: "
+        prefix = prefix if _rewrites(check.mended) else "note: "
         findings += [(prefix, change) for change in check.mended.changes]
     told = {(finding.code, finding.line) for _, finding in findings}
     findings += [("needs repair: ", p) for p in check.needs_repair if (p.code, p.line) not in told]
@@ -153,7 +164,7 @@ def _print_tables(checks: Sequence[Check]) -> None:
 def _as_json(check: Check) -> dict[str, Any]:
     return {
         "file": check.file,
-        "ok": not check.problems,
+        "ok": not check.problems and not check.needs_repair,
         "problems": [asdict(problem) for problem in check.problems],
         "needs_repair": [asdict(problem) for problem in check.needs_repair],
         "changes": [asdict(change) for change in check.mended.changes] if check.mended else [],

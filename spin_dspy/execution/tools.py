@@ -1,6 +1,5 @@
 """An agent made of tools: for each step it settles a tool and its arguments, and calls it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,10 @@ from spin_dspy.errors import SpinError
 from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.references import awaits_an_output
 from spin_dspy.plan.steps import NO_TOOL, Step
 
 MAX_DESCRIPTION = 600
-# How planners stand in for an earlier step's output: {step_1}, #S1 or <asset id>.
-_PLACEHOLDER = re.compile(r'\{\{?\s*step_?\d+|#S\d+|"<[^<>"]+>"', re.IGNORECASE)
 
 
 class ToolCaller:
@@ -28,7 +26,8 @@ class ToolCaller:
         named = self.tools.get(step.tool or "")
         args = step.args or {}
         given = named and (step.args is not None or not named.arguments)
-        if named and given and not named.problems(args) and not _PLACEHOLDER.search(as_text(args)):
+        is_open = awaits_an_output(args, step.depends_on)
+        if named and given and not named.problems(args) and not is_open:
             return step.model_copy(update={"args": args})
         from spin_dspy.modules.tool_picker import ToolPicker
 

@@ -8,7 +8,7 @@ import dspy
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.mend import mend
+from spin_dspy.plan.drafts import Draft
 from spin_dspy.plan.problems import InvalidPlan, Problem
 from spin_dspy.plan.steps import Change, Plan
 from spin_dspy.plan.text import dialect_of, read_steps, render
@@ -32,27 +32,28 @@ class Repairs:
     agents: Sequence[Agent]
     left: int
 
-    def until_valid(self, draft: str) -> Plan:
+    def until_valid(self, draft: Draft) -> Plan:
         """Mend the draft, and hand repair the validator's problems until none is left."""
-        text = draft
+        attempt = draft
         while True:
             try:
-                plan = mend(text, self.agents)
+                plan = attempt.mend()
             except InvalidPlan as invalid:
-                text = self._rewritten(text, invalid)
+                attempt = Draft(self._rewritten(attempt.text, invalid), self.agents)
                 continue
-            if text is draft:
+            if attempt is draft:
                 return plan
             # The model wrote it, in whichever dialect it liked.
             changes = [REWRITTEN, *plan.changes]
-            return plan.model_copy(update={"dialect": dialect_of(draft), "changes": changes})
+            return plan.model_copy(update={"dialect": dialect_of(draft.text), "changes": changes})
 
     def revise(self, plan: Plan, feedback: str) -> Plan:
         """Have repair rewrite a valid plan that falls short."""
         if len(draft := render(plan)) > DRAFT_CHARACTERS:
             raise InvalidPlan([TOO_LONG])
         self.left -= 1
-        revised = self.until_valid(self.repair(self.query, self.agents, draft, feedback).plan)
+        text = self.repair(self.query, self.agents, draft, feedback).plan
+        revised = self.until_valid(Draft(text, self.agents))
         changes = list(dict.fromkeys([REWRITTEN, *revised.changes]))
         return plan.model_copy(update={"steps": revised.steps, "changes": changes})
 

@@ -34,13 +34,19 @@ _IN_ARGUMENTS = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE)), re.IGNORECASE)
 _REFERENCE = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE, *_MENTIONS)), re.IGNORECASE)
 _LABELS = re.compile(rf"({LABEL})(?:(?:[-\u2013]| to | through )({_NUMBER}))?", re.IGNORECASE)
 _DOLLAR = re.compile(r"(?<![\w$])\$([0-9]{1,4})(?![\w/]|[.,][0-9])")
-_ABOUT_MONEY = re.compile("price|cost|amount|budget|fee|usd", re.IGNORECASE)
+_ABOUT_MONEY = re.compile("price|cost|budget|fee|usd", re.IGNORECASE)
 # Stand-ins for an output that do not say, by our numbers, which step's.
 _UNNUMBERED = re.compile(r"^<[^<>\"]+>$|<node-[0-9]|\$\$PREV")
 
 
 def as_label(text: str) -> Label:
     return int(text) if text.isdigit() else text.lower()
+
+
+def label_order(label: Label) -> tuple[int, int, str]:
+    """A key that sorts 2 before "2a", "2b" and 10."""
+    number, rest = re.split(r"(?<=\d)(?!\d)", str(label), maxsplit=1)
+    return int(number), len(rest), rest
 
 
 def mentioned_steps(text: str) -> list[Label]:
@@ -57,16 +63,16 @@ def placeholders(value: Any) -> list[Label]:
 def argument_steps(args: Any, declared: Collection[Label] | None) -> list[Label]:
     """The steps that arguments name in any way.
 
-    `$2` names one if the step is `declared` to depend on it, if it declares nothing at all, or if
-    it stands among no words in an argument that is not about money.
+    `$2` names one if the step is `declared` to depend on it. In an argument that is not about
+    money, it also does if it stands among no words, or if the plan declares no dependencies.
     """
     found = []
     for key, text in _texts(args):
         found += mentioned_steps(text)
         among_words = re.search(r"(?<![\w.])[^\W\d]", text)
-        bare = not among_words and not _ABOUT_MONEY.search(key)
+        is_likely = (declared is None or not among_words) and not _ABOUT_MONEY.search(key)
         dollars = map(int, _DOLLAR.findall(text))
-        found += [number for number in dollars if declared is None or number in declared or bare]
+        found += [number for number in dollars if number in (declared or ()) or is_likely]
     return found
 
 

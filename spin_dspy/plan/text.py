@@ -1,12 +1,13 @@
 """Reading a plan in any dialect, and writing it back in the same one."""
 
 import json
+from collections.abc import Sequence
 
+from spin_dspy.plan.graph import renumber
 from spin_dspy.plan.parse import plain_lines, read_copies, split_header
 from spin_dspy.plan.parse.fields import continues
-from spin_dspy.plan.parse.json_form import write_json
+from spin_dspy.plan.parse.keys import SPELLINGS, FieldName
 from spin_dspy.plan.parse.values import read_dependencies
-from spin_dspy.plan.parse.written import FieldName
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Dialect, Plan, Step
 
@@ -32,6 +33,7 @@ def read_steps(text: str) -> list[Step]:
         _, copies = read_copies(text)
     except InvalidPlan:
         return []
+    copies = [copy for copy in copies if copy.in_rows == copies[0].in_rows]
     written = [step for copy in copies for step in copy.steps if step.task.text]
     return [
         Step(
@@ -39,7 +41,7 @@ def read_steps(text: str) -> list[Step]:
             task=step.task.text,
             agent=step.text("agent"),
             depends_on=[
-                n for n in read_dependencies(step.text("depends_on")) or () if 0 < n < number
+                n for n in read_dependencies(step.text("depends_on")) or () if n in range(1, number)
             ],
             expected_output=step.text("expected_output"),
             tool=step.tool(),
@@ -52,14 +54,35 @@ def read_steps(text: str) -> list[Step]:
 def render(plan: Plan) -> str:
     """The plan in its dialect. Steps keep their numbers."""
     if plan.dialect == "json":
-        return write_json(plan)
+        return _render_json(plan)
     return "\n".join(_render_step(step, plan.dialect) for step in plan.steps)
+
+
+def render_kept(plan: Plan, steps: Sequence[Step]) -> str:
+    """Some of the plan's steps, which hold their own dependencies, numbered from 1."""
+    return render(plan.model_copy(update={"steps": renumber(steps)}))
+
+
+def _render_json(plan: Plan) -> str:
+    layout = plan.json_layout
+    in_order = all(step.number == position for position, step in enumerate(plan.steps, 1))
+    left_out = {"number"} if in_order and layout.keys and "number" not in layout.keys else None
+    rows = [
+        {
+            layout.keys.get(name, name): value
+            for name, value in step.model_dump(include=set(SPELLINGS), exclude=left_out).items()
+            if value is not None and (name, value) != ("agent", "")
+        }
+        for step in plan.steps
+    ]
+    value = {layout.steps_key: rows} if layout.steps_key else rows
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
 
 
 def _render_step(step: Step, dialect: Dialect) -> str:
     fields = {
         "Task": _as_field("task", step.task),
-        "Server" if dialect == "server" else "Agent": _as_field("agent", step.agent),
+        "Server" if dialect == "server" else "Agent": _as_field("agent", step.agent) or None,
         "Tool": step.tool and _as_field("tool", step.tool),
         "Args": None if step.args is None else json.dumps(step.args, ensure_ascii=False),
         "Dependency": ", ".join(f"#S{number}" for number in step.depends_on) or "None",

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from spin_dspy.errors import InputError
 from spin_dspy.plan.agents import Agent, Agents, as_agents
 from spin_dspy.plan.parse import is_json, plain_lines, read_copies, split_header
-from spin_dspy.plan.parse.json_form import read_json
+from spin_dspy.plan.parse.keys import FieldName
+from spin_dspy.plan.parse.structured import read_structured
 from spin_dspy.plan.parse.values import REFERENCE
-from spin_dspy.plan.parse.written import Copy, FieldName, WrittenStep
+from spin_dspy.plan.parse.written import Copy, WrittenStep
 from spin_dspy.plan.problems import InvalidPlan, Problem, Report, quoted, size_problems
-from spin_dspy.plan.references import mentioned_steps
+from spin_dspy.plan.references import argument_steps
 from spin_dspy.plan.steps import NO_TOOL
 
 _FIELD = re.compile(r"#(Task|Agent|Server|Dependency|ExpectedOutput)([0-9]{1,99}): (.+)")
@@ -43,7 +44,7 @@ def validate(text: str, agents: Agents | None = None) -> Report:
     fields = _text_fields(text)
     try:
         if is_json(reply) and not fields["Task"]:
-            fields = _json_fields(read_json("\n" * header.count("\n") + reply))
+            fields = _json_fields(read_structured("\n" * header.count("\n") + reply))
     except InvalidPlan as error:
         return Report(error.problems)
     problems = [*_numbering_problems(fields), *_agent_problems(fields["Agent"], allowed)]
@@ -51,6 +52,11 @@ def validate(text: str, agents: Agents | None = None) -> Report:
         problems += _dependency_problems(fields["Dependency"], len(fields["Task"]))
         problems += _catalogue_problems(text, allowed)
     return Report(sorted(problems, key=lambda problem: problem.line or 0))
+
+
+def strict_lines(text: str) -> list[int | None]:
+    """The lines that the strict rules read as tasks."""
+    return [entry.line for entry in _text_fields(plain_lines(text))["Task"]]
 
 
 def _text_fields(text: str) -> dict[str, list[_Entry]]:
@@ -64,13 +70,15 @@ def _text_fields(text: str) -> dict[str, list[_Entry]]:
 
 
 def _json_fields(copies: Sequence[Copy]) -> dict[str, list[_Entry]]:
+    if faults := [copy.syntax for copy in copies if copy.syntax]:
+        raise InvalidPlan(faults)
     steps = [step for copy in copies for step in copy.steps]
     texts = {"Task": [step.task.text for step in steps]}
     texts |= {name: [step.text(key) for step in steps] for name, key in _JSON_FIELDS.items()}
     return {
         name: [
-            _Entry(step.label or 0, text, step.task.line)
-            for step, text in zip(steps, column, strict=True)
+            _Entry(step.label if isinstance(step.label, int) else position, text, step.task.line)
+            for position, (step, text) in enumerate(zip(steps, column, strict=True), 1)
             if text
         ]
         for name, column in texts.items()
@@ -177,5 +185,5 @@ def _schema_faults(arguments: dict[str, Any], schema: Mapping[str, Any], tool: s
     return [
         f"{'.'.join(map(str, error.path))}: {error.message}" if error.path else error.message
         for error in errors
-        if not (isinstance(error.instance, str) and mentioned_steps(error.instance))
+        if not (isinstance(error.instance, str) and argument_steps([error.instance], None))
     ]

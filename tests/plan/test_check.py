@@ -9,7 +9,7 @@ from spin_dspy import InputError, mend
 from spin_dspy.cli.agent_files import read_agents
 from spin_dspy.cli.main import main
 from spin_dspy.plan.text import render
-from support.plans import AGENTS, FORECASTS, PLAN
+from support.plans import AGENTS, FORECASTS, PLAN, step
 
 HEADER = "Question: How hot will it get?\nPlan:\n"
 MENDABLE = HEADER + PLAN.replace("#S1", "#Task1")
@@ -72,7 +72,20 @@ def test_it_filters_standard_input_without_heavy_imports():
 
 
 @pytest.mark.parametrize(
-    "text", ["\ufeffA \r\n\r\nB\r\n", '["A", {"name": "B", "tools": {"t": {}}}]']
+    "text",
+    [
+        "\ufeffA \r\n\r\nB\r\n",
+        '["A", {"name": "B", "tools": {"t": {}}}]',
+        "# the kiln team\n- A\n- B  # new\n",
+        "The kiln team\n1. **A**: reads\n2. **B**: writes\n",
+        "Agents:\nA - reads\nB - writes\n",
+        "Name\nA\nB\n",
+        'Our team;\n;\nDescription;AGENT\n"reads; lists";A\nwrites;B\n',
+        "| Agent | Description |\n|---|---|\n| A | reads |\n| B | writes |\n",
+        '// ours\n["A", "B",]',
+        '{"agents": [{"agent_name": "A"}, {"Role": "B"}]}',
+        '{"A": "reads", "B": {"description": "writes"}}',
+    ],
 )
 def test_agent_files(text):
     Path("agents").write_text(text, "utf-8")
@@ -80,9 +93,30 @@ def test_agent_files(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[", "{}", "[1]", '// ours\n["A"]', '[{"nam": "A"}]', '["A", " "]']
+    "text", ["", "[", "{}", "[1]", "A, B, C", "- name: A", "- A\nB", '[{"nam": "A"}]', '["A", " "]']
 )
 def test_a_bad_agent_file_is_named(text):
     Path("bad.json").write_text(text)
     with pytest.raises(InputError, match=r"bad\.json"):
         read_agents(Path("bad.json"))
+
+
+def test_an_agents_other_keys_are_read_or_named(caplog):
+    Path("agents").write_text('[{"name": "A", "Side Effect": true, "read_only": false}]')
+    assert read_agents(Path("agents"))[0].side_effects
+    assert "'read_only'" in caplog.text
+
+
+def test_a_plan_that_the_strict_rules_misread_is_not_called_valid(capsys):
+    Path("plan.txt").write_text(PLAN + step(3, "Plot {step_2}"))
+    assert check("plan.txt") == 1
+    assert "DEPENDENCY_ADDED" in capsys.readouterr().out
+    assert check("plan.txt", "--fix") == check("plan.txt") == 0
+    assert "#Dependency3: #S2" in Path("plan.txt").read_text()
+
+
+def test_fix_leaves_a_valid_files_own_keys():
+    text = json.dumps([{"task": "Do", "agent": FORECASTS, "expected_output": "It", "owner": "Ops"}])
+    Path("plan.json").write_text(text)
+    assert check("plan.json", "--fix") == 0
+    assert Path("plan.json").read_text() == text

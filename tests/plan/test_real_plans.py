@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ def test_the_validator_agrees_with_the_papers(verdicts):
         assert {problem.code for problem in report.problems} == set(row["codes"].split())
 
 
-def test_nine_in_ten_are_mended_with_no_invented_task(verdicts):
+def test_nearly_all_are_mended_with_no_invented_task(verdicts):
     mended = 0
     for row, text in verdicts:
         try:
@@ -34,8 +35,10 @@ def test_nine_in_ten_are_mended_with_no_invented_task(verdicts):
         assert all(step.task in text for step in plan.steps), row["file"]
         assert validate(render(plan)).ok
         assert mend(render(plan)).steps == plan.steps
-        assert row["valid"] == "false" or not plan.changes, row["file"]
-    assert mended >= 0.9 * len(verdicts)
+        # The strict rules can pass a draft in a model's reasoning, and overlook its answer.
+        codes = {change.code for change in plan.changes}
+        assert row["valid"] == "false" or not codes or "WRITTEN_AGAIN" in codes, row["file"]
+    assert mended >= 0.97 * len(verdicts)
 
 
 @pytest.mark.parametrize("labels", ["assetopsbench", "paper_critic"])
@@ -58,5 +61,8 @@ def test_each_fork_reply_gives_a_plan_or_a_cause(shared):
         else:
             mended += 1
             assert plan.dialect == "fork"
+            for step in plan.steps:
+                named = re.findall(r"step_(\d+)", json.dumps(step.args))
+                assert set(map(int, named)) <= set(step.depends_on)
             assert mend(render(plan), agents).steps == plan.steps
     assert mended >= 157  # of 210; most of the others were cut off

@@ -1,18 +1,24 @@
-"""Mending a plan without a model."""
+"""Mending a plan without a model.
 
+One rule holds throughout: each line or key that looks like part of the plan is used, is reported
+as a change, or is the reason for a refusal.
+"""
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from spin_dspy.plan.agents import Agents, as_agents
+from spin_dspy.plan.agents import Agent, Agents, as_agents
 from spin_dspy.plan.graph import repeats, with_numbers, wording
-from spin_dspy.plan.mend.agents import AgentNames, assign_agents, is_no_task
+from spin_dspy.plan.mend.agents import AgentNames, assign_agents, is_no_task, own_agent
 from spin_dspy.plan.mend.copies import in_order_of_preference
-from spin_dspy.plan.mend.dependencies import Numbering
+from spin_dspy.plan.mend.dependencies import Numbering, in_order
 from spin_dspy.plan.parse import read_copies, split_header
+from spin_dspy.plan.parse.keys import says_what_to_do
 from spin_dspy.plan.parse.written import Copy, Findings, WrittenStep
 from spin_dspy.plan.problems import InvalidPlan, Problem, quoted, size_problems
-from spin_dspy.plan.references import rewrite_references
+from spin_dspy.plan.references import placeholders, rewrite_references
 from spin_dspy.plan.steps import Change, Plan, Step
-from spin_dspy.plan.validate import tool_problems, unreadable_arguments, validate
+from spin_dspy.plan.validate import strict_lines, tool_problems, unreadable_arguments, validate
 
 
 def mend(text: str, agents: Agents | None = None) -> Plan:
@@ -21,29 +27,62 @@ def mend(text: str, agents: Agents | None = None) -> Plan:
     No task is invented, and nothing is guessed. Raises `InvalidPlan`, with each line and cause,
     where the reply was cut off, or an agent or a dependency is unknown or can be read two ways.
     """
-    allowed = as_agents(agents)
+    return mend_text(text, as_agents(agents))
+
+
+def mend_text(text: str, agents: Sequence[Agent]) -> Plan:
+    """As `mend`, but with no agents given, a step may name any agent or none."""
     text = text or ""  # A provider gives None for a reply with no content.
     if too_large := size_problems(text):
         raise InvalidPlan(too_large)
-    faults = validate(text, allowed).problems
     drafts, copies = read_copies(text)
-    if not faults:
-        # The strict rules found the plan, even if it was in the reasoning.
-        drafts, copies = [], [*drafts, *copies]
-    names = AgentNames(allowed)
     problems: list[Problem] = []
     for copy in in_order_of_preference(copies):
-        findings = Findings(problems=[copy.stray] if faults and copy.stray else [])
-        steps = _mend_copy(copy, names, findings)
-        if findings.problems:
-            problems = problems or sorted(findings.problems, key=_by_line)
+        try:
+            plan = mend_copy(copy, agents)
+        except InvalidPlan as error:
+            problems = problems or error.problems
             continue
-        if faults or len(steps) < len(copy.steps):
-            findings.changes += _other_copies(copy, [*drafts, *copies])
-            findings.changes = findings.changes or [_reformatted(faults)]
-        changes = sorted(findings.changes, key=_by_line)
-        return Plan(steps=steps, dialect=copy.dialect, json_layout=copy.layout, changes=changes)
+        # The strict rules may find no fault in lines that are not this copy's, or not all of it.
+        named = [step.agent for step in plan.steps if step.agent]
+        faults = validate(text, agents or named).problems if named else []
+        other_lines = not copy.in_rows and strict_lines(text) != [s.task.line for s in copy.steps]
+        changes = list(plan.changes)
+        if faults or other_lines or copy.in_rows:
+            changes += _other_copies(copy, [*drafts, *copies])
+        if not changes and (faults or other_lines):
+            changes = [_reformatted(faults)]
+        return plan.model_copy(update={"changes": sorted(changes, key=_by_line)})
     raise InvalidPlan(problems or [_no_plan(text)])
+
+
+def mend_copy(copy: Copy, agents: Sequence[Agent], keep_all: bool = False) -> Plan:
+    """A valid plan of one copy. With `keep_all`, it has a step for each of `in_order(copy)`."""
+    if copy.cut_off and not is_no_task(copy.steps[-1]):
+        raise InvalidPlan([copy.cut_off])
+    findings = Findings(list(copy.findings.changes), list(copy.findings.problems))
+    written = in_order(copy)
+    numbering = Numbering(written, findings)
+    tasks = _tasks(written, findings)
+    steps = [_read_step(s, n, tasks[n - 1], numbering) for n, s in enumerate(written, 1)]
+    if agents:
+        steps = assign_agents(written, steps, AgentNames(agents), findings, keep_all)
+    catalogues = {agent.name: agent for agent in agents}
+    for step in steps:
+        source = written[step.number - 1]
+        if "args" in source.fields and step.args is None:
+            findings.problems.append(unreadable_arguments(source, step.number))
+        elif step.agent in catalogues:
+            findings.problems += tool_problems(source, step.number, catalogues[step.agent])
+    if not steps:
+        findings.problem("TASK_LINES_MISSING", "no step has any work in it", copy.line)
+    if findings.problems:
+        raise InvalidPlan(sorted(findings.problems, key=_by_line))
+    if not keep_all:
+        steps = _without_repeats(steps, written, findings)
+    return Plan(
+        steps=steps, dialect=copy.dialect, json_layout=copy.layout, changes=findings.changes
+    )
 
 
 def _by_line(finding: Problem | Change) -> int:
@@ -57,35 +96,34 @@ def _no_plan(text: str) -> Problem:
 
 
 def _reformatted(faults: Sequence[Problem]) -> Change:
-    codes = ", ".join(dict.fromkeys(fault.code for fault in faults))
+    codes = ", ".join(dict.fromkeys(fault.code for fault in faults)) or "another plan"
     message = f"rewrote the fields without stray text, markup or wrong numbers, which gave {codes}"
-    return Change("REFORMATTED", message, faults[0].line)
+    return Change("REFORMATTED", message, faults[0].line if faults else None)
 
 
-def _mend_copy(copy: Copy, names: AgentNames, findings: Findings) -> list[Step]:
-    written = copy.steps
-    if copy.cut_off and not is_no_task(written[-1]):
-        findings.problems.append(copy.cut_off)
-        return []
-    numbering = Numbering(written, findings)
-    steps = [_read_step(source, n, numbering, findings) for n, source in enumerate(written, 1)]
-    steps = assign_agents(written, steps, names, findings)
-    for step in steps:
-        source = written[step.number - 1]
-        if "args" in source.fields and step.args is None:
-            findings.problems.append(unreadable_arguments(source, step.number))
-        elif step.agent:
-            findings.problems += tool_problems(source, step.number, names.agents[step.agent])
-    if not steps:
-        findings.problem("TASK_LINES_MISSING", "no step has any work in it", written[0].task.line)
-    return [] if findings.problems else _without_repeats(steps, written, findings)
+def _tasks(written: Sequence[WrittenStep], findings: Findings) -> list[str]:
+    """Each task, with those of its step's other keys that an agent needs to see."""
+    counts = Counter(wording(step.task.text) for step in written)
+    tasks = []
+    for position, step in enumerate(written, 1):
+        parts = [step.task.text]
+        for key, value in step.extras.items():
+            tells_apart = counts[wording(step.task.text)] > 1
+            matters = says_what_to_do(key) or tells_apart or placeholders(value.text)
+            if matters and parts[0] and value.text not in parts[0]:
+                parts.append(f"({key}: {value.text})")
+                findings.change(
+                    "KEY_MERGED", f"step {position}'s {key!r} joins its task", value.line
+                )
+            else:
+                findings.change("KEY_IGNORED", f"ignored step {position}'s {key!r}", value.line)
+        tasks.append(" ".join(parts))
+    return tasks
 
 
-def _read_step(
-    source: WrittenStep, position: int, numbering: Numbering, findings: Findings
-) -> Step:
-    """The step under its position's number, with the agent still to be settled."""
-    task, line = source.task.text, source.task.line
+def _read_step(source: WrittenStep, position: int, task: str, numbering: Numbering) -> Step:
+    """The step under its position's number, with its agent as written."""
+    findings, line = numbering.findings, source.task.line
     if is_no_task(source):
         return Step(number=position, task=task, agent="")
     if not task:
@@ -103,14 +141,16 @@ def _read_step(
     if not expected:
         message = f"step {position} had no expected output, so its task stands in"
         findings.change("OUTPUT_FILLED_IN", message, line)
+    needs = numbering.needs(source, position, task)
+    labels = [numbering.steps[need - 1].label or 0 for need in needs]
     return Step(
         number=position,
         task=rewrite_references(task, numbering.unique),
-        agent="",
-        depends_on=numbering.resolve(source, position),
+        agent=own_agent(source),
+        depends_on=needs,
         expected_output=rewrite_references(expected or " ".join(task.split()), numbering.unique),
         tool=source.tool(),
-        args=rewrite_references(source.args(), numbering.unique),
+        args=rewrite_references(source.args(), numbering.unique, labels),
     )
 
 

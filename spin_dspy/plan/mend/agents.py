@@ -14,20 +14,23 @@ _MISSPELT = 0.9  # difflib's ratio: about one letter in ten
 _RIVAL = 0.75
 _LONGEST_NAME = 200
 _REMARK = re.compile(r"\(|\s[-\u2013\u2014]\s|:")
+_POINTS_TO = re.compile(r"\W*(?:use|using|via|by|ask)\b", re.IGNORECASE)
 _NOBODY = re.compile(
     r"\W*(?:(?:none|null|n/?a|no agent(?: needed| required)?"
-    r"|executor|(?:ai )?assistant|self)\W*(?:\(.*)?)?"
+    r"|any agent|executor|(?:ai )?assistant|self|llm|(?:base )?react(?: agent)?)\W*(?:\(.*)?)?"
     r"|[(\[](?:no\b.*|(?!.*agent).*)[)\]]",
     re.IGNORECASE | re.DOTALL,
 )
 _PRESENTS = (
     r"summari[sz]e|present|document|display|output|report|return|finali[sz]e|format|share"
-    r"|(?:generate|provide|write) (?:an? |the )?(?:\w+ )?(?:summary|final answer)"
+    r"|(?:generate|provide|write) (?:an? |the )?(?:\w+ )?(?:summary|final answer|confirmation)"
+    r"|provide .{0,80} as the final (?:answer|output)"
 )
-_ONLY_PRESENTS = re.compile(rf"(?:{_PRESENTS})\b", re.IGNORECASE)
-_REWORKS = re.compile(
-    rf"(?:{_PRESENTS}|extract|filter|combine|compile|merge|intersect|parse)\b", re.IGNORECASE
-)
+_MERGES = "combine|merge|intersect|aggregate|filter"
+_LEAD_IN = r"(?:(?:from|if|using)\b[^.]{0,200}?, )?"
+_ONLY_PRESENTS = re.compile(rf"{_LEAD_IN}(?:{_PRESENTS})\b", re.IGNORECASE)
+_ONLY_MERGES = re.compile(rf"{_LEAD_IN}(?:{_MERGES})\b", re.IGNORECASE)
+_REWORKS = re.compile(rf"{_LEAD_IN}(?:{_PRESENTS}|{_MERGES}|extract|compile|parse)\b", re.I)
 _NO_TASK = re.compile(
     r"\W{0,9}(?:none|n/a)\W{0,9}$"
     r"|(?:there (?:is|are) |since .{0,200})?no (?:further|additional|more|other)"
@@ -53,6 +56,8 @@ class AgentNames:
             # Of "Pumps" and "Heat Pumps", the text "Heat Pumps (east)" names only the second.
             rest = whole.replace(head, "", 1) if self._names(head) else whole
             return named if any(self._keys[name] in rest for name in named) else self._names(head)
+        if _POINTS_TO.match(text):
+            return named
         return self._names(head) or self._nearly(head)
 
     def _names(self, key: str) -> list[str]:
@@ -83,13 +88,23 @@ def _key(name: str) -> str:
     return letters.removesuffix("agent") or letters
 
 
+def own_agent(step: WrittenStep) -> str:
+    """The agent that a step names, where there is no list to check it against."""
+    name = " ".join(step.text("agent").strip("*`").split())
+    return "" if _key(name) in ("none", "null", "na") else name
+
+
 def is_no_task(step: WrittenStep) -> bool:
     """Whether a step only says that the plan is over."""
     return bool(_NO_TASK.match(step.task.text)) and _names_nobody(step.text("agent"))
 
 
 def assign_agents(
-    written: Sequence[WrittenStep], steps: Sequence[Step], names: AgentNames, findings: Findings
+    written: Sequence[WrittenStep],
+    steps: Sequence[Step],
+    names: AgentNames,
+    findings: Findings,
+    keep_all: bool,
 ) -> list[Step]:
     """The steps with allowed agents, less those that no agent has any work in."""
     agents: dict[int, str] = {}
@@ -99,7 +114,8 @@ def assign_agents(
     kept: list[Step] = []
     needed: set[int] = set()
     for source, step in reversed(list(zip(written, steps, strict=True))):
-        if not agents[step.number] and step.number not in needed and _can_go(source, step):
+        is_needed = keep_all or step.number in needed
+        if not agents[step.number] and not is_needed and _can_go(source, step):
             message = f"dropped step {step.number}, which has no agent and no work: {step.task!r}"
             findings.change("STEP_WITHOUT_AGENT", message, source.task.line)
             continue
@@ -140,6 +156,10 @@ def _implied(
     if step.tool not in (None, NO_TOOL):
         owners = {name for name, agent in names.agents.items() if step.tool in agent.tools}
         reason = "the only one with its tool"
+    elif step.depends_on and _ONLY_MERGES.match(step.task):
+        # No one agent made all its inputs, and any agent that is handed them can merge them.
+        owners = {agents[max(step.depends_on)]}
+        reason = "whose output is the last that it works on"
     elif step.tool == NO_TOOL or _REWORKS.match(step.task):
         owners = {agents[number] for number in step.depends_on}
         reason = "whose output is all that it works on"

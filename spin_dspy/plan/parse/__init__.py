@@ -1,17 +1,32 @@
-"""Finding each copy of a plan in a planner's reply, in any dialect, faults and all."""
+"""Finding each copy of a plan in a planner's reply, in any form, faults and all."""
 
 import re
 
 from spin_dspy.plan.parse.fields import scan
-from spin_dspy.plan.parse.json_form import read_json
+from spin_dspy.plan.parse.structured import read_structured
 from spin_dspy.plan.parse.written import Copy
-from spin_dspy.plan.problems import Problem
+from spin_dspy.plan.problems import InvalidPlan, Problem
 
 _HEADER = re.compile(
     r"\s{0,99}Question:.*?^Plan:[ \t]*\n?", re.DOTALL | re.MULTILINE | re.IGNORECASE
 )
-_END_OF_REASONING = re.compile(r"</think>|assistantfinal|<\|channel\|>final<\|message\|>")
 _STARTS_AS_JSON = re.compile(r"\s*(?:\{\s*\"|\[\s*\{)")
+_THOUGHT = r"(?:\w{1,9}:)?(?:think|thinking|thoughts?|reasoning|scratch_?pad)"
+_ASIDE = rf"{_THOUGHT}|analysis|reflection|draft|example|(?:user_?)?(?:query|question|request)|user"
+_OPENS = r"^[ \t]{0,9}[<\[\u25c1]\|?(?:begin_of_|start_)?"
+_CLOSES = r"[<\[\u25c1](?:/|\|end_(?:of_)?)"
+_TAG_END = r"\|?[>\]\u25b7]"
+_OPENER = re.compile(rf"{_OPENS}({_ASIDE}){_TAG_END}", re.IGNORECASE | re.MULTILINE)
+_STILL_THINKING = re.compile(rf"\s*{_OPENS}{_THOUGHT}{_TAG_END}", re.IGNORECASE | re.MULTILINE)
+# A chat template may hold the opening tag, so that the reply has only the closing one.
+_END_OF_REASONING = re.compile(
+    rf"{_CLOSES}{_THOUGHT}{_TAG_END}|assistantfinal|<\|channel\|>final<\|message\|>"
+    r"|\.\.\.done thinking\.",
+    re.IGNORECASE,
+)
+_WRAPPER = re.compile(
+    r"^[^#\"\n<]{0,200}<((?:final_)?(?:plan|answer|output))>(?!\s{0,99}<)", re.IGNORECASE | re.M
+)
 
 
 def plain_lines(text: str) -> str:
@@ -31,27 +46,73 @@ def is_json(reply: str) -> bool:
 
 
 def read_copies(text: str) -> tuple[list[Copy], list[Copy]]:
-    """The drafts in a model's reasoning, and the copies of the plan in its answer."""
-    header, reply = split_header(text)
-    reasoning_end = 0 if is_json(reply) else _reasoning_end(reply)
-    reasoning, answer = reply[:reasoning_end], reply[reasoning_end:]
-    # Blank lines stand in for what comes before, so that line numbers stay the file's.
-    drafts = scan(("\n" * header.count("\n") + reasoning).split("\n"))
-    answer = "\n" * (header + reasoning).count("\n") + answer
-    if is_json(answer) and (copies := read_json(answer)):
-        return drafts, copies
-    copies = scan(answer.split("\n")) or read_json(answer)
-    if not reasoning and reply.lstrip().startswith("<think>"):
+    """The copies of a plan that cannot stand as the answer, and those that can."""
+    reasoning, answer = split_reasoning(text)
+    if not answer.strip():
+        reasoning, answer = "", reasoning
+    drafts, copies = scan(reasoning.split("\n")), scan(answer.split("\n"))
+    has_fields = any(step.fields for copy in copies for step in copy.steps)
+    try:
+        in_rows = read_structured(answer)
+    except InvalidPlan:
+        if not has_fields or is_json(answer):
+            raise
+        in_rows = []
+    if in_rows and (is_json(answer) or not has_fields):
+        copies = in_rows
+    elif in_rows:
+        # Rows among or before lines such as "#Task1: ..." are arguments, or a summary.
+        final = copies[-1].steps[-1]
+        last = max(final.line(name) or 0 for name in ("task", *final.fields))
+        copies += [copy for copy in in_rows if copy.line > last]
+    if _STILL_THINKING.match(answer):
         message = "the reply was cut off: it ends inside its reasoning; write the whole plan"
         for copy in copies:
             copy.cut_off = Problem("PLAN_CUT_OFF", message, answer.rstrip().count("\n") + 1)
     return drafts, copies
 
 
-def _reasoning_end(reply: str) -> int:
-    """Where a reasoning model's answer starts. A step that only quotes the marker is not that."""
-    if not (marker := _END_OF_REASONING.search(reply)):
-        return 0
-    in_a_field = reply.startswith("#", reply.rfind("\n", 0, marker.start()) + 1)
-    plan_follows = re.compile("#Task<?1>?[:*]").search(reply, marker.end())
-    return marker.end() if plan_follows or not in_a_field else 0
+def split_reasoning(text: str) -> tuple[str, str]:
+    """A model's reasoning and what it quotes, and its answer.
+
+    In each, blank lines stand in for the rest, so that line numbers stay the file's.
+    """
+    header, reply = split_header(text)
+    reasoning, answer = [_blank(header)], [_blank(header)]
+    position = 0
+    for start, inside, closer, end in _asides(reply):
+        reasoning += [_blank(reply[position:inside]), reply[inside:closer]]
+        answer += [reply[position:start], _blank(reply[start:end])]
+        position = end
+    rest = "".join([*answer, reply[position:]])
+    if (wrapper := _WRAPPER.search(rest)) and f"</{wrapper[1]}>" in rest:
+        rest = re.sub(rf"(?m)^[^#\"\n<]*<{wrapper[1]}>", "", rest).replace(f"</{wrapper[1]}>", "")
+        rest += "\n"  # The closing tag showed that the last line was whole.
+    return "".join(reasoning), rest
+
+
+def _blank(text: str) -> str:
+    return "\n" * text.count("\n")
+
+
+def _asides(reply: str) -> list[tuple[int, int, int, int]]:
+    """Where each block of reasoning starts, its text starts, its text ends and it ends."""
+    spans, position, unclosed = [], 0, set()
+    if (marker := _END_OF_REASONING.search(reply)) and not _OPENER.search(reply, 0, marker.start()):
+        # A step that only quotes the marker does not end any reasoning.
+        before = reply[reply.rfind("\n", 0, marker.start()) + 1 : marker.start()]
+        in_a_field = before.startswith("#")
+        in_a_string = is_json(reply) and before.replace('\\"', "").count('"') % 2
+        plan_follows = re.compile("#Task<?1>?[:*]").search(reply, marker.end())
+        if not in_a_string and (plan_follows or not in_a_field):
+            spans.append((0, 0, *marker.span()))
+            position = marker.end()
+    while opener := _OPENER.search(reply, position):
+        name, position = opener[1].lower(), opener.end()
+        closing = re.compile(rf"{_CLOSES}{name}{_TAG_END}", re.IGNORECASE)
+        if name not in unclosed and (closer := closing.search(reply, position)):
+            spans.append((*opener.span(), *closer.span()))
+            position = closer.end()
+        else:
+            unclosed.add(name)
+    return spans

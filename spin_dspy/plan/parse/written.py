@@ -1,30 +1,35 @@
-"""A plan as its author wrote it, faults and all. The text and JSON readers both yield these."""
+"""A plan as its author wrote it, faults and all. The reader of each form yields these."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
+from spin_dspy.plan.parse.keys import FieldName
 from spin_dspy.plan.parse.values import read_arguments, read_tool
 from spin_dspy.plan.problems import Problem
+from spin_dspy.plan.references import Label
 from spin_dspy.plan.steps import Change, Dialect, JsonLayout
-
-FieldName = Literal["task", "agent", "tool", "args", "depends_on", "expected_output"]
 
 
 @dataclass(slots=True)
 class Field:
+    """`label` is the number that the field itself was given."""
+
     text: str
     line: int | None
+    label: Label | None = None
 
 
 @dataclass(slots=True)
 class WrittenStep:
     """`label` is the number that the task was given. A field may have been written twice."""
 
-    label: int | None
+    label: Label | None
     task: Field
     fields: dict[FieldName, list[Field]] = field(default_factory=dict)
+    extras: dict[str, Field] = field(default_factory=dict)  # by key: what no field of ours holds
     prose_before: list[str] = field(default_factory=list)
     says_server: bool = False
+    lists_needs: bool = True  # False for a row that has no key for dependencies
 
     def text(self, name: FieldName) -> str:
         return self.fields[name][0].text if name in self.fields else ""
@@ -43,19 +48,8 @@ class WrittenStep:
 
 
 @dataclass(slots=True)
-class Copy:
-    """One copy of the plan. A reply may hold several."""
-
-    steps: list[WrittenStep] = field(default_factory=list)
-    dialect: Dialect = "spin"
-    layout: JsonLayout = field(default_factory=JsonLayout)
-    cut_off: Problem | None = None
-    stray: Problem | None = None  # fields that belong to no task that could be read
-
-
-@dataclass(slots=True)
 class Findings:
-    """What mending has changed so far, and what it could not."""
+    """What has been changed so far, and what cannot be mended."""
 
     changes: list[Change] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
@@ -65,3 +59,29 @@ class Findings:
 
     def problem(self, code: str, message: str, line: int | None) -> None:
         self.problems.append(Problem(code, message, line))
+
+
+@dataclass(slots=True)
+class Copy:
+    """One copy of the plan. A reply may hold several.
+
+    `findings` accounts for whatever looked like part of this copy and is in none of its steps.
+    """
+
+    steps: list[WrittenStep] = field(default_factory=list)
+    dialect: Dialect = "spin"
+    layout: JsonLayout = field(default_factory=JsonLayout)
+    findings: Findings = field(default_factory=Findings)
+    cut_off: Problem | None = None
+    syntax: Problem | None = None  # why only a lenient parser could read it
+    in_rows: bool = False  # JSON, XML or a table, and not lines such as "#Task1: ..."
+    named: bool = False  # its steps have names, which imply no order
+
+    @property
+    def line(self) -> int:
+        return self.steps[0].task.line or 0
+
+    @property
+    def introduction(self) -> list[str]:
+        """The prose since the copy before it."""
+        return self.steps[0].prose_before

@@ -1,0 +1,34 @@
+"""What the prose before a copy of the plan says about it. These rules read English."""
+
+import re
+
+WITHDRAWAL = re.compile(
+    r"\b(?:plan|response|above|that)(?: above)? (?:is|was) (?:not correct|incorrect|wrong)"
+    r"|\b(?:corrected|revised|updated|amended)[ _](?:plan|version)"
+    r"|\b(?:correct|fixed|final|actual|real)[ _](?:plan|version)[^.:]{0,30}(?::|$)"
+    r"|\b(?:ignore|disregard|scratch) (?:that|the (?:above|previous|first|plan above))"
+    r"|\b(?:let me|let.s|i.ll|i will) (?:revise|correct|redo|fix|rethink|reconsider|start over)"
+    r"|\btry again\b|\bon (?:second thought|reflection)|\bmy mistake"
+    r"|^\W{0,9}(?:wait|actually|oops|correction|revis(?:ed|ion))\b"
+    r"|^\W{0,9}(?:final(?: answer)?|corrected|updated)\W*$",
+    re.IGNORECASE,
+)
+ANOTHER_QUERY = re.compile(
+    r"^\W{0,9}(?:user\W*$"
+    r"|(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:)",
+    re.IGNORECASE,
+)
+# Before a copy that is not the planner's answer: its own first try, or a quotation of the query.
+NOT_THE_ANSWER = re.compile(
+    r"^\W{0,9}(?:(?:the |your )?(?:user(?:.s)? )?(?:question|query|request|message)|user|human"
+    r"|thought|thinking|reasoning|scratchpad)\W{0,4}(?::|$)"
+    r"|\b(?:you|user) (?:asked|wrote|said|sent|pasted)"
+    r"|\b(?:draft|example|(?:first|initial|rough) (?:try|attempt|idea|pass))\b[^.]{0,20}:\W*$",
+    re.IGNORECASE,
+)
+ANSWER = re.compile(r"\b(?:plan|answer|response|assistant|output)\b.{0,60}$", re.IGNORECASE)
+MORE_OF_THE_PLAN = re.compile(
+    r"\b(?:part|phase|stage) (?:2|two|ii|b)\b|\bcontinued\b"
+    r"|\b(?:remaining|additional) (?:step|task)",
+    re.IGNORECASE,
+)

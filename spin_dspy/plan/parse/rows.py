@@ -1,0 +1,162 @@
+"""Steps that come as rows of keys and values: from JSON, XML, a table or a user's objects.
+
+Each key is read as a field, kept among a step's extras, or is the cause of a problem.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from spin_dspy.plan.parse.keys import SPELLINGS, FieldName, field_of, may_list_needs, plain
+from spin_dspy.plan.parse.values import only_names_steps, read_dependencies
+from spin_dspy.plan.parse.written import Copy, Field, Findings, WrittenStep
+from spin_dspy.plan.references import LABEL, Label, as_label, map_texts
+from spin_dspy.plan.steps import JsonLayout
+
+Row = Mapping[str, Any]
+
+_OWN_FIELDS: tuple[FieldName, ...] = ("agent", "tool", "args", "expected_output")
+_NAMING_KEYS = ("name", "taskname", "stepname", "key", "label", "title")
+_BY_NAME = re.compile(r"(?P<brace>\$?\{\{? ?(?:steps\.|tasks\.)?)(?P<a>[\w-]+)|[$#](?P<b>[\w-]+)")
+_LABEL = re.compile(LABEL, re.IGNORECASE)
+_EMPTY: tuple[Any, ...] = (None, "", [], {})
+
+
+def keys_of(row: Any) -> dict[FieldName, str]:
+    """The key that holds each field of a step."""
+    spelt = {plain(key): key for key in row} if isinstance(row, Mapping) else {}
+    keys = {
+        name: spelt[word]
+        for name, words in SPELLINGS.items()
+        for word in reversed(words.split())
+        if word in spelt
+    }
+    for word in ("input", "inputs"):
+        if word in spelt and isinstance(row[spelt[word]], dict):
+            keys.setdefault("args", spelt[word])
+    if "task" not in keys and "step" in spelt and " " in str(row[spelt["step"]]).strip():
+        keys = {name: key for name, key in keys.items() if key != spelt["step"]}
+        keys["task"] = spelt["step"]
+    return keys
+
+
+def id_of(row: Any) -> Any:
+    key = keys_of(row).get("number")
+    return row[key] if key else None
+
+
+def integer(value: Any) -> int | None:
+    return int(value) if re.fullmatch("[0-9]{1,9}", str(value)) else None
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def read_rows(rows: Sequence[Any], lines: Sequence[int | None]) -> Copy:
+    """One step for each row, in order."""
+    rows = [row if isinstance(row, Mapping) else {} for row in rows]
+    ids = [id_of(row) for row in rows]
+    given = [as_label(str(id_)) if _LABEL.fullmatch(str(id_)) else None for id_ in ids]
+    named = any(id_ is not None and label is None for id_, label in zip(ids, given, strict=True))
+    labels = [position if label is None else label for position, label in enumerate(given, 1)]
+    copy = Copy(in_rows=True, named=named)
+    reader = _RowReader(rows, labels, copy.findings)
+    copy.steps = [reader.step(*found) for found in zip(rows, labels, lines, strict=True)]
+    for step in copy.steps:
+        step.lists_needs = "depends_on" in reader.keys
+    copy.layout = JsonLayout(keys=reader.keys)
+    return copy
+
+
+class _RowReader:
+    def __init__(self, rows: Sequence[Row], labels: Sequence[Label], findings: Findings) -> None:
+        self.findings, self.labels = findings, set(labels)
+        self.keys: dict[Any, str] = {}
+        self.has_usual_key = any("depends_on" in keys_of(row) for row in rows)
+        # What else a step may be called. None marks a name that two steps have.
+        self.names: dict[str, Label | None] = {}
+        self.ids: set[str] = set()  # those of the names that are not a whole task
+        for row, label in zip(rows, labels, strict=True):
+            ids = [id_of(row), *(row[key] for key in row if plain(key) in _NAMING_KEYS)]
+            for name in (*ids, row.get(keys_of(row).get("task", ""))):
+                if isinstance(name, str) and plain(name) and not _LABEL.fullmatch(name):
+                    known = self.names.get(plain(name), label)
+                    self.names[plain(name)] = label if known == label else None
+            self.ids.update(plain(id_) for id_ in ids if id_ is not None)
+
+    def step(self, row: Row, label: Label, line: int | None) -> WrittenStep:
+        keys = keys_of(row)
+
+        def text(key: str) -> str:
+            return as_text(map_texts(row[key], lambda text: self._numbered(text, label)))
+
+        has_task = "task" in keys and isinstance(row[keys["task"]], str)
+        step = WrittenStep(label, Field(text(keys["task"]).strip() if has_task else "", line))
+        for name in _OWN_FIELDS:
+            if name in keys and row[keys[name]] is not None:
+                step.fields[name] = [Field(text(keys[name]), line)]
+        needs = [key for key in row if field_of(key) == "depends_on"]
+        for key in (key for key in row if key not in (*keys.values(), *needs)):
+            if self._gives_needs(key, row[key]):
+                needs.append(key)
+            elif cause := self._doubt(key, row[key], label):
+                self.findings.problem("KEY_UNKNOWN", f"step {label}'s key {key!r} {cause}", line)
+            elif row[key] not in _EMPTY:
+                step.extras[str(key)] = Field(text(key), line)
+        spelt = [self._need(need) for key in needs for need in _entries(row[key])]
+        # An entry that names no step stands alone, or the sound ones would hide it.
+        unknown = [need for need in spelt if read_dependencies(need) is None]
+        step.fields["depends_on"] = [Field(", ".join(unknown or spelt) or "None", line)]
+        if needs:
+            keys.setdefault("depends_on", needs[0])
+        self.keys.update(keys)
+        return step
+
+    def _gives_needs(self, key: str, value: Any) -> bool:
+        if value == [] and plain(key) == "context":
+            return True
+        is_data = integer(value) is not None and plain(key) in ("input", "context")
+        return may_list_needs(key) and not is_data and bool(self._steps_in(value))
+
+    def _doubt(self, key: str, value: Any, label: Label) -> str | None:
+        """Why a key that is not read may change the plan's shape."""
+        if isinstance(value, list) and any("agent" in keys_of(item) for item in value):
+            return "holds steps of its own; write one flat list"
+        if field_of(key) == "number" and integer(value) not in (None, label):
+            return "gives it a second number" if "id" in plain(key) else None
+        is_link = isinstance(value, list) or (isinstance(value, str) and integer(value) is None)
+        others = set(self._steps_in(value)) - {label}
+        if is_link and not self.has_usual_key and others and others <= self.labels:
+            return "names steps, but is no known name for dependencies; use 'depends_on'"
+        return None
+
+    def _steps_in(self, value: Any) -> list[Label]:
+        """The steps in a value that holds nothing else."""
+        spelt = [self._need(entry) for entry in _entries(value)]
+        if not all(map(only_names_steps, spelt)):
+            return []
+        return [label for text in spelt for label in read_dependencies(text) or ()]
+
+    def _need(self, entry: Any) -> str:
+        label = entry if _LABEL.fullmatch(str(entry)) else self.names.get(plain(entry))
+        return str(entry) if label is None else f"#S{label}"
+
+    def _numbered(self, text: str, label: Label) -> str:
+        """Turn `{{fetch.output}}` and `$fetch` into placeholders that outlive the name."""
+
+        def replace(match: re.Match[str]) -> str:
+            name = plain(match["a"] or match["b"])
+            number = self.names.get(name) if name in self.ids else None
+            if number in (None, label):
+                return match[0]
+            return f"{match['brace']}step_{number}" if match["brace"] else f"{{step_{number}}}"
+
+        return _BY_NAME.sub(replace, text)
+
+
+def _entries(value: Any) -> list[Any]:
+    """Some planners write -1 where there is no dependency."""
+    entries = value if isinstance(value, list | tuple | set) else [value]
+    return [entry for entry in entries if entry not in (*_EMPTY, -1, "-1")]
