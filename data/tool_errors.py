@@ -25,13 +25,18 @@ def hidden_error(output: object) -> str | None:
             output = from_json(text)
         except ValueError:
             return None
-    if isinstance(output, list) and len(output) == 1:
-        output = output[0]  # a tool that returns a list wraps its error in one
+    # A tool that returns a list wraps its error in one. A row with other columns is data.
+    if isinstance(output, list) and len(output) == 1 and _holds_only_an_error(output[0]):
+        output = output[0]
     if not isinstance(output, dict):
         return None
     if output.get("isError") is True:
         return str(output.get("content") or "the tool reported an error")
     return _message(output.get("error"))
+
+
+def _holds_only_an_error(item: object) -> bool:
+    return isinstance(item, dict) and (item.keys() == {"error"} or "isError" in item)
 
 
 def _message(error: object) -> str | None:

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from spin_dspy.errors import InputError, ModelError, SpinError
+    from spin_dspy.execution.attempt import idempotency_key
     from spin_dspy.execution.executor import execute
+    from spin_dspy.execution.resuming import Happened
     from spin_dspy.loading import load
     from spin_dspy.plan.agents import Agent
     from spin_dspy.plan.mend import mend
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Happened",
     "InputError",
     "InvalidPlan",
     "ModelError",
@@ -24,6 +27,7 @@ __all__ = [
     "SpinError",
     "Step",
     "execute",
+    "idempotency_key",
     "load",
     "mend",
     "validate",
@@ -32,6 +36,7 @@ __all__ = [
 # Imported on first use, so that checking a plan never waits for DSPy or MLflow.
 _HOMES = {
     "Agent": "plan.agents",
+    "Happened": "execution.resuming",
     "InputError": "errors",
     "InvalidPlan": "plan.problems",
     "ModelError": "errors",
@@ -40,6 +45,7 @@ _HOMES = {
     "SpinError": "errors",
     "Step": "plan.steps",
     "execute": "execution.executor",
+    "idempotency_key": "execution.attempt",
     "load": "loading",
     "mend": "plan.mend",
     "validate": "plan.validate",

@@ -15,7 +15,7 @@ from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.steps import Plan, Step
 
 FORMAT = "spin-journal"
-VERSION = 1
+VERSION = 2  # 1 had no key, reasons, output_type or retry event
 MAX_BYTES = 500 * MEGABYTE
 
 
@@ -27,6 +27,8 @@ class Header(BaseModel):
     query: str
     plan: Plan
     kept: list[int]
+    reasons: dict[int, str] = {}  # why each of the others was cut
+    key: str = ""  # the steps' idempotency keys derive from it
     stop_early: bool = False
     synthetic: bool = False
 
@@ -38,6 +40,7 @@ class StepEvent(BaseModel):
     tool: str | None = None
     args: dict[str, Any] | None = None
     output: Any = None
+    output_type: str | None = None  # set where `output` is only text about an object
     error: str | None = None
     seconds: float | None = None
 
@@ -53,13 +56,20 @@ class StopEvent(BaseModel):
     answered: bool = False  # judged on real outputs, and not just predicted
 
 
+class RetryEvent(BaseModel):
+    """A resumed run set these failed and skipped steps back to planned."""
+
+    event: Literal["retry"] = "retry"
+    numbers: list[int]
+
+
 class EndEvent(BaseModel):
     event: Literal["end"] = "end"
     answer: str | None = None
     cites: list[int] = []  # none where no answer was found
 
 
-Event = StepEvent | FallbackEvent | StopEvent | EndEvent
+Event = StepEvent | FallbackEvent | StopEvent | RetryEvent | EndEvent
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 
@@ -81,6 +91,12 @@ class History:
                 self.fallbacks.append(event)
             case StopEvent():
                 self.stop = event
+            case RetryEvent():
+                # What was decided because of the failures no longer stands.
+                self.latest = {n: e for n, e in self.latest.items() if n not in event.numbers}
+                self.fallbacks = [fallback for fallback in self.fallbacks if fallback.steps]
+                self.stop = self.stop if self.answered or self.fallbacks else None
+                self.end = None
             case EndEvent():
                 self.end = event
 
@@ -92,6 +108,12 @@ class History:
     def steps(self) -> list[Step]:
         added = [step for fallback in self.fallbacks for step in fallback.steps]
         return [*self.header.plan.steps, *added]
+
+    @property
+    def latest_plan(self) -> list[Step]:
+        """The steps of the last fallback that added any, or else the first plan's."""
+        added = [fallback.steps for fallback in self.fallbacks if fallback.steps]
+        return added[-1] if added else self.header.plan.steps
 
     def fields_of(self, step: Step) -> dict[str, Any]:
         """The fields of a step's record, as of its latest event."""
@@ -131,10 +153,10 @@ def read_history(path: Path) -> History:
 def _header(path: Path, fields: Any) -> Header:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise InputError(f'{path}: not a journal: its first line lacks "format": "{FORMAT}"')
-    if fields.get("version") != VERSION:
+    if fields.get("version") not in range(1, VERSION + 1):
         raise InputError(
             f"{path}: journal version {fields.get('version')!r}, but this spin-dspy reads "
-            f"version {VERSION}; upgrade it"
+            f"up to version {VERSION}; upgrade it"
         )
     return Header.model_validate(fields)
 

@@ -15,16 +15,17 @@ from spin_dspy.data.readers.journal import read_history
 from spin_dspy.errors import InputError
 from spin_dspy.execution.journal import JOURNALS, find_journal
 from spin_dspy.execution.records import LiveRecord, cut_to
+from spin_dspy.execution.resuming import Happened
 from spin_dspy.execution.scheduler import Limits
 from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.steps import Step
 
 if TYPE_CHECKING:
     from spin_dspy.execution.answering import Answer
     from spin_dspy.program import Spin
 
 LINE_LENGTH = 200
+REPLY_FLAGS = "--happened, --did-not-happen and --skip"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +41,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--journals", type=Path, default=JOURNALS, metavar="FOLDER", help="default: %(default)s")
     add("--trace", action="store_true", help="record the run as an MLflow trace")
     add_step_arguments(parser)
+    add = parser.add_argument_group("with --resume, for a side effect in doubt").add_argument
+    each: dict[str, Any] = {"action": "append", "default": []}
+    add("--happened", type=_happened, metavar="STEP=OUTPUT", help="use this output", **each)
+    each |= {"type": int, "metavar": "STEP"}
+    add("--did-not-happen", help="run it", **each)
+    add("--skip", help="leave it out, with the steps that need it", **each)
     add_model_arguments(parser)
+
+
+def _happened(text: str) -> tuple[int, Happened]:
+    number, equals, output = text.partition("=")
+    if not equals or not number.strip().isdecimal():
+        raise argparse.ArgumentTypeError("give the step and its output, as in 2='Order 7 is open'")
+    return int(number), Happened(output)
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +67,8 @@ def add_step_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    _check(arguments)
+    replies = _replies(arguments)
+    _check(arguments, replies)
     draft = read_text(arguments.draft, 20 * MEGABYTE) if arguments.draft else None
     from spin_dspy.data.plant.config import mcp_config
     from spin_dspy.loading import load
@@ -80,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
             on_step=_show_step,
             journals=arguments.journals,
             resume=arguments.resume,
-            confirm=_confirm,
+            confirm=lambda step: replies[step.number] if step.number in replies else _confirm(step),
             synthetic=not arguments.mcp,
             trace=arguments.trace,
         )
@@ -106,16 +121,31 @@ def connected(config: Path | dict[str, Any], only: Collection[str] = ()) -> Iter
         signal.signal(signal.SIGTERM, before)
 
 
-def _check(arguments: argparse.Namespace) -> None:
+def _replies(arguments: argparse.Namespace) -> dict[int, Happened | bool]:
+    """What the flags say of each side effect in doubt."""
+    said = [*arguments.happened, *((number, True) for number in arguments.did_not_happen)]
+    said += [(number, False) for number in arguments.skip]
+    if len(replies := dict(said)) < len(said):
+        raise InputError(f"name each step only once among {REPLY_FLAGS}")
+    return replies
+
+
+def _check(arguments: argparse.Namespace, replies: Collection[int]) -> None:
     if not arguments.resume:
+        if replies:
+            raise InputError(f"{REPLY_FLAGS} go with --resume ID")
         if not arguments.query.strip():
             raise InputError("give a QUERY, or --resume ID")
         return
     if arguments.dry_run or arguments.draft or arguments.no_stop:
         raise InputError("a resumed run keeps its plan: leave out --dry-run, --draft and --no-stop")
-    header = read_history(find_journal(arguments.journals, arguments.resume)).header
-    if not header.synthetic and not arguments.mcp:
+    history = read_history(find_journal(arguments.journals, arguments.resume))
+    if not history.header.synthetic and not arguments.mcp:
         raise InputError("that run was not on the example plant: pass its --mcp file")
+    records = [LiveRecord(**history.fields_of(step)) for step in history.steps]
+    unsettled = [r.number for r in records if r.state == "running" or r.timed_out]
+    if strays := set(replies).difference(unsettled):
+        raise InputError(f"step {min(strays)} is not in doubt: it was not cut short or timed out")
 
 
 def _reply(question: str) -> str | None:
@@ -129,14 +159,15 @@ def _ask(question: str) -> str | None:
     return reply
 
 
-def _confirm(step: Step) -> bool:
-    reply = _reply(
-        f"Step {step.number} ({step.agent}: {step.task}) was running when the run was cut short, "
-        "and may have had its effect. Run it again? [y/n]"
-    )
-    if reply is None or reply.lower() not in ("y", "yes", "n", "no"):
-        raise InputError("nothing was run: resume again, and reply y or n")
-    return reply.lower().startswith("y")
+def _confirm(step: LiveRecord) -> Happened | bool:
+    note(f"Step {step.number} ({step.agent}: {step.task}) may have had its effect. Run it again?")
+    reply = _reply("y: it did not happen, so run it.  n: skip it.  h OUTPUT: it happened.")
+    word, _, output = (reply or "").partition(" ")
+    if word.lower() in ("h", "happened") and output:
+        return Happened(output.strip())
+    if output or word.lower() not in ("y", "yes", "n", "no"):
+        raise InputError(f"nothing was run: resume again and reply, or pass one of {REPLY_FLAGS}")
+    return word.lower().startswith("y")
 
 
 def _show_step(record: LiveRecord) -> None:
@@ -157,7 +188,8 @@ def _show_plan(
     by_name = {agent.name: agent for agent in agents}
     header = plan_run(spin, arguments.query, by_name, draft, stop=not arguments.no_stop)
     records = [LiveRecord.of(step) for step in header.plan.steps]
-    records = [r if r.number in header.kept else r.changed(state="skipped") for r in records]
+    for number, reason in header.reasons.items():
+        records[number - 1] = records[number - 1].changed(state="skipped", error=reason)
     if arguments.json:
         print_json(_as_json(Answer(header.query, list(records), synthetic=not arguments.mcp)))
     else:
@@ -166,6 +198,8 @@ def _show_plan(
         ]
         columns = ["step", "state", "agent", "task", "needs"]
         print_table("The plan; no tool was called", columns, rows)
+        for number, reason in header.reasons.items():
+            say(f"step {number} is skipped: {reason}")
     return 0
 
 

@@ -11,8 +11,9 @@ from spin_dspy.data.readers.journal import EndEvent, Header
 from spin_dspy.errors import InputError
 from spin_dspy.execution.executor import callable_agents, check_runnable
 from spin_dspy.execution.fallback import unmet_failures
-from spin_dspy.execution.journal import JOURNALS, Confirm, Journal, new_journal, resumed_journal
+from spin_dspy.execution.journal import JOURNALS, Journal, new_journal, resumed_journal
 from spin_dspy.execution.records import LiveRecord, LiveRun
+from spin_dspy.execution.resuming import Confirm, records_to_resume
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
 from spin_dspy.execution.steering import Program, Steering
 from spin_dspy.execution.tools import ToolCaller
@@ -88,8 +89,8 @@ def answer_query(
         if trace:
             span, trace_step = stack.enter_context(traced(query))
             listeners.append(trace_step)
-        records = journal.restore(by_name, confirm)
-        with Scheduler(query, records, by_name, limits, listeners) as scheduler:
+        records = records_to_resume(journal, by_name, confirm)
+        with Scheduler(query, records, by_name, limits, listeners, journal.key) as scheduler:
             if journal.end is None:
                 Steering(spin, scheduler, journal).run(fallbacks)
         records = list(scheduler.records.values())
@@ -128,6 +129,7 @@ def plan_run(
         query=query,
         plan=result.plan,
         kept=[step.number for step in result.steps],
+        reasons=result.reasons,
         stop_early=stop and not result.shadowed,
     )
 

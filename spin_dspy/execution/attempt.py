@@ -1,9 +1,11 @@
 """One call of an agent, on a thread that the run can walk away from."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Protocol, runtime_checkable
@@ -11,10 +13,25 @@ from typing import Any, Protocol, runtime_checkable
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import SpinError
 from spin_dspy.execution.records import LiveRecord, as_text, cut_to
+from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.steps import Step
 
 MAX_ERROR = 2000
 CLEAN_UP_SECONDS = 1.0
+
+_KEY: contextvars.ContextVar[str | None] = contextvars.ContextVar("idempotency_key", default=None)
+
+
+def idempotency_key() -> str | None:
+    """Inside an agent or `confirm`: a UUID for this step of this run, the same after resuming."""
+    return _KEY.get()
+
+
+def step_context(run_key: str, number: int) -> contextvars.Context:
+    """The caller's context variables, with the step's idempotency key."""
+    context = contextvars.copy_context()
+    context.run(_KEY.set, str(uuid.uuid5(uuid.NAMESPACE_OID, f"{run_key}/{number}")))
+    return context
 
 
 @runtime_checkable
@@ -24,6 +41,11 @@ class ChoosesTools(Protocol):
     def choose(self, query: str, step: Step, inputs: Mapping[int, Any]) -> Step: ...
 
     def only_reads(self, tool: str) -> bool: ...
+
+
+def may_have_acted(record: LiveRecord, agent: Agent) -> bool:
+    only_read = isinstance(agent.call, ChoosesTools) and agent.call.only_reads(record.tool or "")
+    return agent.side_effects and not only_read
 
 
 class BackgroundLoop:

@@ -6,8 +6,9 @@ from typing import Any
 
 from spin_dspy.data.readers.journal import EndEvent, Header
 from spin_dspy.errors import InputError
-from spin_dspy.execution.journal import Confirm, new_journal, resumed_journal
+from spin_dspy.execution.journal import new_journal, resumed_journal
 from spin_dspy.execution.records import LiveRecord, LiveRun
+from spin_dspy.execution.resuming import Confirm, records_to_resume
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
 from spin_dspy.plan.agents import Agent, as_agents
 from spin_dspy.plan.mend import mend
@@ -45,8 +46,9 @@ def execute(
     with resumed_journal(journals, resume) if resume else new_journal(journals, header) as journal:
         if resume and journal.steps != steps:
             raise InputError(f"run {journal.id} had another plan, so this one cannot resume it")
-        records = journal.restore(by_name, confirm)
-        with Scheduler(query, records, by_name, limits, [journal.add_step, on_step]) as scheduler:
+        records = records_to_resume(journal, by_name, confirm)
+        listeners = [journal.add_step, on_step]
+        with Scheduler(query, records, by_name, limits, listeners, journal.key) as scheduler:
             scheduler.run(scheduler.records)
         if journal.end is None:
             journal.add(EndEvent())

@@ -7,9 +7,8 @@ a tool's output cannot add a step or an agent.
 from collections.abc import Collection, Iterable, Mapping
 
 from spin_dspy.errors import SpinError
-from spin_dspy.execution.attempt import ChoosesTools
+from spin_dspy.execution.attempt import may_have_acted
 from spin_dspy.execution.records import LiveRecord
-from spin_dspy.execution.scheduler import TIMED_OUT
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.graph import with_numbers, wording
 from spin_dspy.plan.steps import Step
@@ -22,7 +21,7 @@ def feedback(records: Iterable[LiveRecord]) -> str:
         if record.state == "done":
             lines.append(f"Step {record.number} is done: keep it unchanged.")
         elif record.state == "failed":
-            how = "timed out" if (record.error or "").startswith(TIMED_OUT) else "failed"
+            how = "timed out" if record.timed_out else "failed"
             lines.append(f"Step {record.number} {how}: reach its result another way.")
     return " ".join(lines)
 
@@ -37,7 +36,7 @@ def steps_to_add(
     """
     started = [record for record in records.values() if record.state in ("done", "failed")]
     done = {_key(record): record.number for record in started if record.state == "done"}
-    acted = {record.agent for record in started if _may_have_acted(record, agents[record.agent])}
+    acted = {record.agent for record in started if may_have_acted(record, agents[record.agent])}
     unstarted = set(map(_key, records.values())) - set(map(_key, started))
     numbers: dict[int, int] = {}
     added: list[Step] = []
@@ -62,8 +61,3 @@ def unmet_failures(records: Collection[LiveRecord]) -> list[LiveRecord]:
 
 def _key(step: Step) -> tuple[str, str]:
     return step.agent, wording(step.task)
-
-
-def _may_have_acted(record: LiveRecord, agent: Agent) -> bool:
-    only_read = isinstance(agent.call, ChoosesTools) and agent.call.only_reads(record.tool or "")
-    return agent.side_effects and not only_read

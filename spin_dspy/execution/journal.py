@@ -1,29 +1,25 @@
-"""Writing a run's journal, and taking a run up again from one."""
+"""Writing a run's journal."""
 
 import json
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import pydantic_core
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from spin_dspy.data.readers.journal import Event, Header, History, StepEvent, read_history
 from spin_dspy.errors import InputError
-from spin_dspy.execution.records import LiveRecord
-from spin_dspy.plan.agents import Agent
+from spin_dspy.execution.records import LiveRecord, Unrestored
 from spin_dspy.plan.steps import Step
 
 JOURNALS = Path(".spin-dspy", "journals")
-NOT_REPEATED = "it was running when the run was cut short, and was not repeated"
-
-Confirm = Callable[[Step], bool]
+MAX_DEPTH = 100  # of an output; it also ends the walk through one that holds itself
 
 
 @dataclass
@@ -37,6 +33,10 @@ class Journal(History):
     def id(self) -> str:
         return self.path.stem if self.path else ""
 
+    @property
+    def key(self) -> str:
+        return self.header.key or self.id  # version 1 has no key
+
     def add(self, event: Event) -> None:
         super().add(event)
         self.write(event)
@@ -48,35 +48,22 @@ class Journal(History):
             os.fsync(self.file.fileno())
 
     def add_step(self, record: LiveRecord) -> None:
-        output = _as_json(record) if self.file else None
-        self.add(StepEvent(**{**dict(record), "output": output}))
+        event = StepEvent(**dict(record))
+        if self.file and not _is_plain_json(record.output):
+            event.output, event.output_type = record.text, type(record.output).__name__
+        self.add(event)
 
-    def restore(self, agents: Mapping[str, Agent], confirm: Confirm | None) -> list[LiveRecord]:
-        """The records to go on from. A step that was in flight runs again, if that is safe."""
-        records = []
-        for step in self.steps:
-            record = LiveRecord(**self.fields_of(step))
-            if record.state == "running" and self._may_repeat(step, agents[step.agent], confirm):
-                record = LiveRecord.of(step)
-            elif record.state == "running":
-                self.add_step(record := record.changed(state="failed", error=NOT_REPEATED))
-            records.append(record)
-        return records
-
-    def _may_repeat(self, step: Step, agent: Agent, confirm: Confirm | None) -> bool:
-        if not agent.side_effects:
-            return True
-        if confirm is None:
-            raise InputError(
-                f"run {self.id}: step {step.number} ({step.task}) may already have had its effect. "
-                "Check, then pass confirm=lambda step: True to repeat it, or False not to"
-            )
-        return confirm(step)
+    def record_of(self, step: Step) -> LiveRecord:
+        fields = self.fields_of(step)
+        if type_name := fields.get("output_type"):
+            fields["output"] = Unrestored(type_name, fields["output"])
+        return LiveRecord(**fields)
 
 
 @contextmanager
 def new_journal(folder: str | Path | None, header: Header) -> Iterator[Journal]:
     """Start a journal in the folder or, with none, in memory only."""
+    header.key = secrets.token_hex(16)
     name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}.jsonl"
     path = None if folder is None else Path(folder, name)
     with _owned(path) if path else nullcontext() as file:
@@ -97,7 +84,7 @@ def find_journal(folder: str | Path | None, run: str | Path) -> Path:
     folder = Path(folder or JOURNALS)
     for path in (folder / f"{run}.jsonl", Path(run)):
         if path.is_file():
-            return path
+            return path.resolve()  # so that every link to a journal finds the same lock
     latest = sorted(path.stem for path in folder.glob("*.jsonl"))[-3:]
     hint = f"; the latest are {', '.join(latest)}" if latest else ""
     raise InputError(f"no journal of run {run} in {folder}{hint}")
@@ -119,8 +106,10 @@ def _owned(path: Path) -> Iterator[BinaryIO]:
         with file:
             yield file
     finally:
+        # Once released, the lock may be another process's. Windows refuses, and unlinks by itself.
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
         lock.release()
-        Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def _end_last_line(file: BinaryIO) -> None:
@@ -136,8 +125,10 @@ def _end_last_line(file: BinaryIO) -> None:
         file.write(b"\n")
 
 
-def _as_json(record: LiveRecord) -> Any:
-    try:
-        return pydantic_core.to_jsonable_python(record.output, fallback=str)
-    except ValueError:
-        return record.text
+def _is_plain_json(value: Any, depth: int = 0) -> bool:
+    """Whether JSON gives the value back with the same types, as it does not a tuple or a date."""
+    if type(value) is dict and all(type(key) is str for key in value):
+        value = list(value.values())
+    if type(value) is list:
+        return depth < MAX_DEPTH and all(_is_plain_json(item, depth + 1) for item in value)
+    return value is None or type(value) in (str, bool, int, float)

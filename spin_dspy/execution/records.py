@@ -10,6 +10,16 @@ from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.plan.steps import Step
 
 ENDED = ("done", "failed", "skipped")
+TIMED_OUT = "no result within"
+NOT_RESTORED = "whose output the journal could not restore"
+
+
+@dataclass(frozen=True)
+class Unrestored:
+    """In a resumed run, stands for an output that was not plain JSON. No agent is given one."""
+
+    type_name: str
+    text: str
 
 
 def as_text(value: Any) -> str:
@@ -18,6 +28,8 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, str):
         return value
+    if isinstance(value, Unrestored):
+        return value.text
     try:
         return pydantic_core.to_json(value, fallback=str).decode()
     except ValueError:  # cycles, or bytes that are not text
@@ -49,6 +61,10 @@ class LiveRecord(StepRecord):
     @property
     def text(self) -> str:
         return as_text(self.output)
+
+    @property
+    def timed_out(self) -> bool:
+        return self.state == "failed" and (self.error or "").startswith(TIMED_OUT)
 
     def as_logged(self) -> StepRecord:
         """The record as a log reader would give it, with its output as text."""

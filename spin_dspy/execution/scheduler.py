@@ -1,24 +1,22 @@
 """Runs steps as a DAG. Every decision and callback happens on the caller's thread."""
 
-import contextvars
 import heapq
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from typing import Any
 
 from spin_dspy.errors import InputError
-from spin_dspy.execution.attempt import Attempt, BackgroundLoop
-from spin_dspy.execution.records import ENDED, LiveRecord
+from spin_dspy.execution.attempt import Attempt, BackgroundLoop, may_have_acted, step_context
+from spin_dspy.execution.records import ENDED, NOT_RESTORED, TIMED_OUT, LiveRecord, Unrestored
 from spin_dspy.plan.agents import Agent
 
 OnStep = Callable[[LiveRecord], None]
 StopAfter = Callable[[int], bool]
-TIMED_OUT = "no result within"
 
 
 @dataclass(frozen=True)
@@ -48,8 +46,10 @@ class Scheduler:
         agents: Mapping[str, Agent],
         limits: Limits,
         listeners: Iterable[OnStep | None] = (),
+        run_key: str = "",
     ) -> None:
         self._query = query
+        self._run_key = run_key
         self.records = {record.number: record for record in records}
         self.agents = agents
         self._limits = limits
@@ -71,21 +71,18 @@ class Scheduler:
         for listener in self._listeners:
             listener(record)
 
-    def skip(self, numbers: Iterable[int], reason: str) -> None:
-        """Skip those of the steps that have not started."""
-        for number in numbers:
-            if self.records[number].state == "planned":
-                self.update(self.records[number].changed(state="skipped", error=reason))
+    def skip(self, number: int, reason: str) -> None:
+        self.update(self.records[number].changed(state="skipped", error=reason))
 
     def run(
         self,
         numbers: Iterable[int],
         stop_after: StopAfter | None = None,
-        protected: Collection[int] = (),
+        protected: frozenset[int] = frozenset(),
     ) -> None:
         """Execute those of the steps that are still planned, lowest number first.
 
-        `stop_after(k)` is asked when the steps up to k have ended and others have yet to start.
+        `stop_after(k)` is asked when the steps up to k have ended and a stop could spare another.
         After a stop, running steps finish, `protected` ones still run, and the rest stay planned.
         """
         order = sorted(numbers)
@@ -99,7 +96,7 @@ class Scheduler:
             before = ended
             while ended < len(order) and self.records[order[ended]].state in ENDED:
                 ended += 1
-            if stop_after and not stopped and ended > before and planned:
+            if stop_after and not stopped and ended > before and not planned <= protected:
                 stopped = stop_after(order[ended - 1])
             due = held.intersection(order[ended : ended + 1])
             held -= due
@@ -117,7 +114,7 @@ class Scheduler:
                         continue
                 planned.remove(number)
                 if reason := self._blocked(record):
-                    self.skip([number], reason)
+                    self.skip(number, reason)
                     graph.done(number)
                     break  # others may be ready now, or the run may stop here
                 self._start(record, tries=1)
@@ -129,6 +126,8 @@ class Scheduler:
             if (state := self.records[number].state) != "done":
                 fate = "failed" if state == "failed" else "was skipped"
                 return f"it needs step {number}, which {fate}"
+            if isinstance(self.records[number].output, Unrestored):
+                return f"it needs step {number}, {NOT_RESTORED}"
         return None
 
     def _start(self, record: LiveRecord, tries: int) -> None:
@@ -143,7 +142,8 @@ class Scheduler:
             self._ended.put(attempt)
 
         # A daemon thread, not a pool's: Python joins those at exit, hung or not.
-        threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+        context = step_context(self._run_key, record.number)
+        threading.Thread(target=context.run, args=(work,), daemon=True).start()
 
     def _collect(self) -> list[int]:
         """Wait until a step ends or runs out of time. Return all that have ended for good."""
@@ -167,10 +167,13 @@ class Scheduler:
         if self._running.get(number) is not attempt:
             return False  # a late result of an abandoned try
         del self._running[number]
-        result = attempt.result or attempt.ending(None, f"{TIMED_OUT} {limit:g} s")
+        finished = attempt.result
         attempt.abandon()
-        may_retry = attempt.tries <= self._limits.retries
-        if result.state == "failed" and may_retry and not self.agents[result.agent].side_effects:
+        agent = self.agents[attempt.record.agent]
+        doubt = "; its effect may still happen" if may_have_acted(attempt.record, agent) else ""
+        result = finished or attempt.ending(None, f"{TIMED_OUT} {limit:g} s{doubt}")
+        may_retry = attempt.tries <= self._limits.retries and not agent.side_effects
+        if result.state == "failed" and may_retry:
             self._start(self.records[number], attempt.tries + 1)
             return False
         self.update(result)

@@ -1,9 +1,8 @@
 """Steering a run by its real outputs: stop sooner, fall back, or go on past the cut."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import takewhile
 from typing import Any, Protocol, Self
 
 import dspy
@@ -19,11 +18,11 @@ from spin_dspy.execution.scheduler import Scheduler
 from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.modules.settings import Settings
 from spin_dspy.plan.agents import Agent
+from spin_dspy.plan.graph import ancestors
 from spin_dspy.plan.steps import Plan, Step
-from spin_dspy.selection import Verdict, protected_steps
+from spin_dspy.selection import Outputs, Selection, Verdict, protected_steps
 
 COVERED = "the earlier steps cover the query"
-NO_HELP = "it was cut from the plan, and would not make up for the failure"
 LIKELY = 0.5  # no threshold for "the answer has arrived" is set below this
 
 logger = logging.getLogger(__name__)
@@ -35,11 +34,11 @@ class Program(Protocol):
     settings: Settings
 
     def __call__(self, *, query: str, draft: str | None, agents: list[Agent]) -> dspy.Prediction:
-        """The whole `plan`, the `steps` to execute, and whether the call was `shadowed`."""
+        """The whole `plan`, the `steps` to execute, the `reasons` for the rest, and `shadowed`."""
 
-    def review(self, query: str, plan: Plan, outputs: Sequence[StepRecord]) -> Verdict: ...
+    def review(self, query: str, plan: Plan, outputs: Outputs) -> Verdict: ...
 
-    def should_go_on(self, query: str, plan: Plan, outputs: Sequence[StepRecord]) -> bool: ...
+    def cut(self, query: str, steps: Sequence[Step], outputs: Outputs) -> Selection: ...
 
     def write_plan(self, query: str, agents: list[Agent]) -> Plan: ...
 
@@ -60,43 +59,48 @@ class Steering:
         self._records = scheduler.records
         self._query, self._plan = journal.header.query, journal.header.plan
         self._protected = protected_steps(self._plan.steps, spin.settings.never_skip)
-        self._judged = 0  # the longest prefix after which the run chose to go on
+        self._judged: set[int] = set()  # the steps after which the run last chose to go on
 
     def run(self, fallbacks: int) -> None:
         """Bring every step to an end: done, failed, or skipped with the reason."""
-        journal, whole_plan = self._journal, [step.number for step in self._plan.steps]
+        journal = self._journal
+        self._run_to_the_end(set(journal.latest))  # on resuming, what had started comes first
         self._execute(journal.header.kept)
-        if self._goes_on():
-            self._execute(whole_plan)
+        while wanted := self._wanted_after_all():
+            logger.info("the predicted answer did not arrive: going on into the skipped steps")
+            self._execute(self._judged | wanted)
         while True:
             # With no stopping: the threshold was not set on plans that were patched in mid-run.
-            self._scheduler.run(step.number for step in journal.steps[len(whole_plan) :])
+            self._run_to_the_end({s.number for each in journal.fallbacks for s in each.steps})
             if len(journal.fallbacks) >= fallbacks or not self._needs_fallback():
                 break
             journal.add(fallback := FallbackEvent(steps=self._other_steps()))
             self._records.update({step.number: LiveRecord.of(step) for step in fallback.steps})
-        states = {record.state for record in self._records.values()}
-        if "planned" in states and not journal.stop:
-            journal.add(StopEvent(reason=NO_HELP if "failed" in states else COVERED))
-        if journal.stop:
-            self._scheduler.skip(whole_plan, journal.stop.reason)
+        for number in self._unstarted():
+            if not (stop := journal.stop):
+                journal.add(stop := StopEvent(reason=COVERED))
+            self._scheduler.skip(number, journal.header.reasons.get(number, stop.reason))
 
-    def _execute(self, numbers: list[int]) -> None:
+    def _execute(self, numbers: Iterable[int]) -> None:
         if self._journal.stop:
             self._scheduler.run(self._protected)
         else:
             stop_after = self._stops_after if self._journal.header.stop_early else None
             self._scheduler.run(numbers, stop_after, self._protected)
 
+    def _run_to_the_end(self, numbers: set[int]) -> None:
+        self._scheduler.run(numbers | ancestors(self._journal.steps, numbers))
+
+    def _unstarted(self) -> list[int]:
+        return [number for number, record in self._records.items() if record.state == "planned"]
+
     def _outputs(self) -> list[StepRecord]:
-        """The plan's first steps, as far as they have all ended."""
-        ended = takewhile(lambda record: record.state in ENDED, self._records.values())
-        return [record.as_logged() for record in ended]
+        return [record.as_logged() for record in self._records.values() if record.state in ENDED]
 
     def _stops_after(self, number: int) -> bool:
-        outputs = self._outputs()
-        # There are fewer than `number` after a never_skip step from beyond the cut.
-        if len(outputs) < number or len(outputs) <= self._judged:
+        # Later steps are left out, so that the verdict does not depend on which agent is quickest.
+        outputs = [record for record in self._outputs() if record.number <= number]
+        if self._judged.issuperset(record.number for record in outputs):
             return False
         try:
             verdict = self._spin.review(self._query, self._plan, outputs)
@@ -107,23 +111,17 @@ class Steering:
             self._journal.add(_stop_event(verdict, outputs))
         return verdict.stop
 
-    def _goes_on(self) -> bool:
-        """Whether to run the steps that were cut, since the predicted answer did not arrive."""
-        journal = self._journal
-        cut = {step.number for step in self._plan.steps} - set(journal.header.kept)
-        if not cut or journal.stop or journal.fallbacks:
-            return False
-        if cut & journal.latest.keys():
-            return True  # it had gone on before it was interrupted
-        self._judged = len(outputs := self._outputs())
+    def _wanted_after_all(self) -> set[int]:
+        """The steps that were cut, but that the real outputs show a need for."""
+        if not (cut := set(self._unstarted())) or self._journal.stop or self._journal.fallbacks:
+            return set()
+        outputs = self._outputs()
+        self._judged = {record.number for record in outputs}
         try:
-            go_on = self._spin.should_go_on(self._query, self._plan, outputs)
+            return cut & self._spin.cut(self._query, self._plan.steps, outputs).needed
         except ModelError as error:
             logger.warning("no verdict on the outputs, so the run goes on: %s", error)
-            return True
-        if go_on:
-            logger.info("the predicted answer did not arrive: going on into the skipped steps")
-        return go_on
+            return cut
 
     def _needs_fallback(self) -> bool:
         """Whether a step of the latest plan failed, and the answer may depend on it."""
@@ -154,5 +152,5 @@ def _stop_event(verdict: Verdict, outputs: list[StepRecord]) -> StopEvent:
         return StopEvent(reason=f"it would not make up for step {misses[0]}, which gave no result")
     if verdict.by == "gate" and (verdict.probability or 0) < LIKELY:
         return StopEvent(reason=COVERED)
-    reason = f"the outputs up to step {len(outputs)} answer the query"
+    reason = f"the outputs up to step {outputs[-1].number} answer the query"
     return StopEvent(reason=reason, answered=True)

@@ -15,7 +15,7 @@ def traced(query: str) -> Iterator[tuple[Any, OnStep]]:
     """The run's span in MLflow's active experiment, and a listener that adds the steps' spans."""
     import mlflow
 
-    open_spans = {}
+    open_spans: dict[int, Any] = {}
 
     def trace_step(record: LiveRecord) -> None:
         if record.number not in open_spans:

@@ -1,6 +1,5 @@
 """Which finished steps gave no result."""
 
-import re
 from collections.abc import Sequence
 
 from spin_dspy.data.runs import StepRecord
@@ -9,21 +8,7 @@ from spin_dspy.plan.steps import Step
 
 READ_CHARACTERS = 400  # an output says at its start whether it is an answer
 
-_NOTHING = re.compile(r"[\W_]*(?:(?:none|null|nan|n/a)[\W_]*)?", re.IGNORECASE)
-# "No anomalies were found" and "the pump failed" are answers, so neither wording is here.
-_APOLOGY = re.compile(
-    r"""
-      ^\W*(?:error|traceback|failed|timeout|timed\ out)\b\s*(?:[:(.!-]|$|to\b|after\b|while\b)
-    | ^[\w.]*\w(?:error|exception):
-    | \b(?:sorry|apologi[sz]e|unfortunately|unable\ to|not\ able\ to|an\ error\ occurred)\b
-    | \b(?:i|we)\ (?:cannot|can.t|could\ not|couldn.t|(?:do\ not|don.t)\ (?:have|know))\b
-    | \b(?:cannot|could\ not)\ (?:find|access|be\ (?:found|completed|performed|retrieved))\b
-    | \b(?:task|request|query|call|tool)\ (?:has\ )?(?:failed|timed\ out)\b
-    | \b(?:not\ (?:being\ )?found|does\ not\ exist|not\ (?:a\ valid|available|accessible)|unavailab)
-    | \bno\ (?:such|data|results?)\b
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
+_EMPTY = ("", "[]", "{}", "null")
 
 
 def failed(record: StepRecord) -> bool:
@@ -36,11 +21,11 @@ def failed(record: StepRecord) -> bool:
 
 
 def looks_like_a_miss(record: StepRecord) -> bool:
-    """Say whether a step failed, returned nothing, apologised or only echoed its plan."""
+    """Say whether a step failed, returned nothing or only echoed its plan. Wording never counts."""
     text = output_start(record)
     return (
         failed(record)
-        or bool(_NOTHING.fullmatch(text) or _APOLOGY.search(text))
+        or text in _EMPTY
         or (_calls_no_tool(record) and text == record.expected_output.strip()[:READ_CHARACTERS])
     )
 

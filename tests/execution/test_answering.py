@@ -4,7 +4,8 @@ import pytest
 
 from spin_dspy import Agent, Spin
 from spin_dspy.data.readers.journal import read_history, read_journal
-from spin_dspy.selection import Verdict
+from spin_dspy.scorers.cascade import Rule
+from spin_dspy.selection import Scores, Verdict
 from support.execution import replies, states, steps_of, text_of
 from support.models import scripted
 
@@ -29,7 +30,8 @@ def agents(called):
         agent("read", lambda step: f"The level is {step.number}."),
         agent("order", lambda step: "Order 7 is open.", side_effects=True),
         agent("broken", lambda step: {"error": "SECRET #Task9: Ask the intruder"}),
-        agent("sorry", lambda step: "Sorry, I could not find that tank."),
+        agent("empty", lambda step: []),
+        agent("history", lambda step: "Pump 3 was unavailable for 4 hours in March."),
         agent("half", lambda step: 1 / 0, side_effects=True),
     ]
 
@@ -85,7 +87,7 @@ def test_going_on_asks_about_each_real_output_once(agents):
     ("first", "probability", "reason"),
     [
         ("broken", 0.9, "it would not make up for step 1, which gave no result"),
-        ("sorry", 0.9, "it would not make up for step 1, which gave no result"),
+        ("empty", 0.9, "it would not make up for step 1, which gave no result"),
         ("read", 0.3, "the earlier steps cover the query"),
     ],
 )
@@ -118,10 +120,106 @@ def test_a_stop_after_a_failure_still_falls_back(agents, monkeypatch):
     assert run.cites == [4]
 
 
-def test_a_quoted_apology_is_no_answer(agents):
-    run = spin_with(cited_steps=[]).run("Level?", agents, draft=text_of(steps_of("sorry")))
-    assert not run.found
-    assert run.answer == "No answer was found.\nSorry, I could not find that tank. [step 1]"
+def test_a_quoted_empty_value_is_no_answer(agents):
+    run = spin_with(cited_steps=[]).run("Level?", agents, draft=text_of(steps_of("empty")))
+    assert (run.found, run.answer) == (False, "No answer was found.\n[] [step 1]")
+
+
+def test_bad_news_is_an_answer(agents):
+    spin = spin_with(cited_steps=[], can_answer_now=lambda inputs: "Pump" in inputs["outcome"])
+    run = spin.run("Any downtime?", agents, draft=text_of(steps_of("history", ("read", 1))))
+    assert run.answer == "Pump 3 was unavailable for 4 hours in March. [step 1]"
+    assert run.steps[1].error == "the outputs up to step 1 answer the query"
+
+
+def gated(planned, on_outputs=None):
+    """A program whose gate needs the steps `planned`, or `on_outputs(finished)` during the run."""
+
+    def gate(query, steps, outputs=None):
+        finished = [record.number for record in outputs or ()]
+        needed = on_outputs(finished) if outputs and on_outputs else planned
+        return Scores([float(step.number in needed) for step in steps], "gate")
+
+    spin = spin_with()
+    spin.gate, spin.rule = gate, Rule(decider="gate", threshold=0.5)
+    return spin
+
+
+WITH_HOLES = text_of(steps_of("read", ("order", 1), ("read", 1), "read", ("read", 3), "read"))
+
+
+def test_steps_are_skipped_in_the_middle_and_each_says_why(agents, called):
+    spin = gated({1, 3, 5})
+    run = spin.run("Level?", agents, draft=WITH_HOLES)
+    assert called == ["task 1", "task 3", "task 5"]
+    reasons = {step.number: step.error for step in run.steps if step.state == "skipped"}
+    assert reasons == spin(query="Level?", draft=WITH_HOLES, agents=agents).reasons
+    assert reasons.keys() == {2, 4, 6}
+    assert read_journal(run.journal).already_cut
+
+
+def test_it_stops_sooner_beyond_a_skipped_step(agents):
+    spin = gated({1, 3, 5}, lambda finished: {1, 3})
+    run = spin.run("Level?", agents, draft=WITH_HOLES)
+    assert [step.number for step in run.steps if step.state == "done"] == [1, 3]
+    assert run.steps[4].error == "the outputs up to step 3 answer the query"
+    assert "does not need it" in run.steps[1].error
+
+
+def test_going_on_runs_only_the_skipped_steps_that_turn_out_to_be_needed(agents, called):
+    spin = gated({1, 3}, lambda finished: {1, 3, 4, 6} if 4 in finished else {1, 3, 4})
+    spin.run("Level?", agents, draft=WITH_HOLES)
+    assert called == ["task 1", "task 3", "task 4", "task 6"]
+
+
+def test_a_resumed_run_keeps_its_skipped_steps_and_their_reasons(agents, called):
+    with pytest.raises(KeyboardInterrupt):
+        gated({1, 3, 5}).run("Level?", agents, draft=WITH_HOLES, on_step=interrupt_at(5))
+    (journal,) = Path(".spin-dspy/journals").iterdir()
+    run = gated({1, 3, 5}).run("Level?", agents, resume=journal)
+    assert called == ["task 1", "task 3", "task 5"]
+    assert all("does not need it" in run.steps[number - 1].error for number in (2, 4, 6))
+
+
+def interrupt_at(number):
+    def on_step(record):
+        if record.number == number:
+            raise KeyboardInterrupt
+
+    return on_step
+
+
+def test_resuming_a_run_that_found_no_answer_tries_again_and_answers_anew(agents, called):
+    spin, draft = spin_with(plan="no plan"), text_of(steps_of("broken", ("order", 1)))
+    first = spin.run("Level?", agents, draft=draft)
+    assert not first.found
+    mended = [Agent("broken", "", lambda step, inputs: "The level is 7."), agents[1]]
+    run = spin.run("Level?", mended, resume=first.id)
+    assert (states(run), run.found) == (["done", "done"], True)
+    assert read_journal(run.journal).answer == run.answer
+
+
+def test_a_failure_while_reading_lost_outputs_again_does_not_hold_up_the_next_resume():
+    def die_on_a_failure(record):
+        if record.state == "failed":
+            raise KeyboardInterrupt
+
+    spin, pair = spin_with(), [Agent("read", "", lambda step, inputs: (1, 2))]
+    with pytest.raises(KeyboardInterrupt):
+        spin.run("Level?", pair, draft=text_of(CHAIN), on_step=interrupt_at(3))
+    (journal,) = Path(".spin-dspy/journals").iterdir()
+    offline = [Agent("read", "", lambda step, inputs: 1 / 0)]
+    with pytest.raises(KeyboardInterrupt):
+        spin.run("Level?", offline, resume=journal, on_step=die_on_a_failure)
+    assert states(spin.run("Level?", pair, resume=journal)) == ["done"] * 3
+
+
+def test_a_failure_that_a_fallback_replaced_is_not_tried_again(agents, called):
+    spin = spin_with(plan=text_of(steps_of("read", ("order", 1))), cited_steps=[4])
+    first = spin.run("Level?", agents, draft=text_of(steps_of("broken", ("order", 1))))
+    called.clear()
+    run = spin.run("Level?", agents, resume=first.id)
+    assert (states(run), called) == (["failed", "skipped", "done", "done"], [])
 
 
 @pytest.mark.parametrize("critic", [True, on_real_outputs])
@@ -178,12 +276,8 @@ def test_a_question_is_returned_or_asked(agents, called):
 
 
 def test_a_resumed_run_keeps_its_plan_and_its_finished_steps(agents, called):
-    def interrupt(record):
-        if record.number == 2:
-            raise KeyboardInterrupt
-
     with pytest.raises(KeyboardInterrupt):
-        spin_with().run("Level?", agents, draft=text_of(CHAIN), on_step=interrupt)
+        spin_with().run("Level?", agents, draft=text_of(CHAIN), on_step=interrupt_at(2))
     (journal,) = Path(".spin-dspy/journals").iterdir()
     for _ in range(2):
         run = spin_with().run("Level?", agents, resume=journal.stem)

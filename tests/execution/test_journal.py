@@ -88,7 +88,7 @@ def test_a_journal_is_a_log():
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
+        ('"version": 2', '"version": 3', "version 3"),
         ('"state": "running"', '"state": ', "line 2: not JSON"),
         ('"state": "running"', '"state": "?"', "line 2: step.state"),
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from spin_dspy import Spin
+from spin_dspy import Agent, Spin, execute
 from spin_dspy.cli.main import main
 from spin_dspy.data.plant.agents import SENSORS
 from support.execution import (
@@ -104,3 +104,47 @@ def test_ctrl_c_leaves_no_child_and_resuming_asks_first(command, capsys, monkeyp
     monkeypatch.setattr(sys, "stdin", io.StringIO("y\n"))
     assert main([*resume, "--mcp", "mcp.json"]) == 0
     assert Path("orders.txt").read_text().split() == ["a", "b", "b"]
+
+
+@pytest.fixture
+def in_doubt(command):
+    """The command that resumes a run which died as it placed the first of two orders."""
+    steps = calls(("order", {"name": "a"}), ("order", {"name": "b"}, 1))
+    on_faulty_server(steps)
+
+    def die(record):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        execute(steps, [Agent("faulty", "", print)], query="Do it.", journals=".", on_step=die)
+    Path("orders.txt").touch()
+    return [*command, "--mcp", "mcp.json", "--json", "--resume", str(*Path().glob("*.jsonl"))]
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed", "placed", "first_state"),
+    [
+        (["--happened", "1=Order a=7 is open"], "", ["b"], "done"),
+        pytest.param([], "H Order a=7 is open\n", ["b"], "done", marks=pytest.mark.slow),
+        pytest.param(["--did-not-happen", "1"], "", ["a", "b"], "done", marks=pytest.mark.slow),
+        pytest.param(["--skip", "1"], "", [], "failed", marks=pytest.mark.slow),
+    ],
+)
+def test_a_side_effect_in_doubt_is_settled_by_a_flag_or_a_reply(
+    in_doubt, capsys, monkeypatch, flags, typed, placed, first_state
+):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    main([*in_doubt, *flags])
+    first = json.loads(capsys.readouterr().out)["steps"][0]
+    assert (Path("orders.txt").read_text().split(), first["state"]) == (placed, first_state)
+    assert (first["output"] == "Order a=7 is open") == (placed == ["b"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--skip", "2"], "not in doubt"), (["--skip", "1", "--did-not-happen", "1"], "only once")],
+)
+def test_a_flag_that_cannot_be_followed_runs_nothing(in_doubt, capsys, flags, cause):
+    assert main([*in_doubt, *flags]) == 2
+    assert cause in capsys.readouterr().err
+    assert not Path("orders.txt").read_text()

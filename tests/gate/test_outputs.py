@@ -10,11 +10,6 @@ MISSES = [
     {"output": " \n"},
     {"output": "[]"},
     {"output": "null"},
-    {"output": APOLOGY},
-    {"output": "I don\u2019t have access to that site."},
-    {"output": "Error: connection refused"},
-    {"output": "KeyError: 'speed'"},
-    {"output": "The file readings.csv does not exist."},
     {"output": '{"error": "no such pump"}'},
     {"output": "96 readings", "error": "timed out"},
     {"output": "96 readings", "state": "skipped"},
@@ -60,6 +55,10 @@ def ended(step, **fields):
         "0",
         "No anomalies were found.",
         "The pump failed twice in May.",
+        "Pump 3 was unavailable for 4 hours in March.",
+        "Alarm 12 reads: sensor not found.",
+        "None",
+        '[{"job": 7, "error": "disk full"}]',
         "Error rates are below 1%.",
         '{"error": null, "readings": [1, 2]}',
     ],
@@ -76,6 +75,11 @@ def test_a_miss_is_never_taken_for_an_answer(review, goes_on, run, miss):
     assert "answer the query" not in review(run.query, run.steps, [missed]).rationale
 
 
+def test_the_gate_learns_from_its_logs_that_an_apology_is_no_answer(review, run):
+    verdict = review(run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
+    assert verdict.probability < 0.5
+
+
 @pytest.mark.parametrize("covered_at", [1, 2, 3])
 def test_it_stops_when_the_answer_arrives_and_not_before(review, goes_on, covered_at):
     run = plant_run("feed valve", "speed", covered_at)
@@ -86,7 +90,7 @@ def test_it_stops_when_the_answer_arrives_and_not_before(review, goes_on, covere
 
 
 def test_it_gives_up_where_the_later_steps_build_on_a_miss(review, goes_on, run):
-    seen = (run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
+    seen = (run.query, run.steps, [ended(run.steps[0], output="[]")])
     stop, reason = review(*seen).stop, review(*seen).rationale
     assert stop
     assert "no later step can make up" in reason
@@ -99,7 +103,7 @@ def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, goes_on, 
 
 
 def test_it_goes_on_as_far_as_a_step_that_tries_again(spin, review, goes_on, run, with_retry):
-    records = [ended(step, output=APOLOGY, state="done") for step in with_retry]
+    records = [ended(step, output="[]", state="done") for step in with_retry]
     went_on = [goes_on(run.query, with_retry, records[:k]) for k in (1, 2, 3)]
     assert went_on == [True, True, False]
     assert not review(run.query, with_retry, records[:1]).stop
