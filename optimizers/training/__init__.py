@@ -1,0 +1,1 @@
+"""Training the general gate. Only `network` and `fitting` need PyTorch."""

@@ -1,0 +1,137 @@
+"""The labelled plans behind the general gate, and which of them are sealed.
+
+`part_of` is the one place that says what trains the gate, what chooses its design and threshold
+(development) and what is scored only when both are final (sealed).
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Literal
+
+from spin_dspy.data.logs import read_logs
+from spin_dspy.data.runs import Run
+from spin_dspy.plan.mend import mend
+from spin_dspy.plan.steps import Step
+
+Part = Literal["training", "development", "sealed"]
+
+OWN_PLANS = Path(__file__).parents[2] / "data" / "plans"
+WRITTEN = ("general", "industrial", "hard")
+GOLD = ("strategyqa", "worfbench", "sealtools", "traject")
+SEALED_SOURCES = {"fresh", "transformers", "taskbench", "bfcl"}
+SEALED_DOMAINS = {"dojo_banking", "dojo_travel"}
+DEVELOPMENT_DOMAINS = {"dojo_slack", "worf_toolalpaca", "worf_os", "traject_music"}
+# The AssetOpsBench scenarios that the edited queries were made from. None is trained on.
+EDITED_SCENARIOS = {"8", "11", "12", "43", "46", "222", "403", "420", "501", "505", "509", "221"}
+_AGENT = re.compile(r"#Agent\d*: *(.*\S)")
+
+
+@dataclass(frozen=True)
+class Case:
+    """A query, its plan and the steps that it needs."""
+
+    query: str
+    steps: Sequence[Step]
+    needed: frozenset[int]
+    goals: frozenset[int] | None = None  # None where only `needed` is known
+    unscored: frozenset[int] = frozenset()
+    source: str = ""
+    scenario: str = ""
+    group: str = ""  # the domain, or the kind of edit
+    complete: bool = True
+    already_cut: bool = False
+    foreign: bool = False  # some of the text is not English
+
+
+def part_of(case: Case) -> Part:
+    if case.source in SEALED_SOURCES or case.group in SEALED_DOMAINS:
+        return "sealed"
+    if case.source == "own-words" or case.group in DEVELOPMENT_DOMAINS:
+        return "development"
+    draw = int(sha256(case.scenario.encode()).hexdigest(), 16) % 100
+    if case.source in ("assetopsbench", "replies", "edited"):  # they share their scenarios
+        if case.scenario in EDITED_SCENARIOS:
+            return "sealed" if draw % 3 else "development"
+        if case.source == "edited" or draw < 30:
+            return "sealed"
+        return "development" if draw < 45 else "training"
+    return "development" if case.source in WRITTEN and draw < 8 else "training"
+
+
+def read_cases(shared: Path | None, part: Part) -> list[Case]:
+    """One part of the project's own plans, and of other people's if `shared` holds them."""
+    names = (*WRITTEN, "own-words", *(["fresh"] if part == "sealed" else []))
+    cases = [_case(row, name) for name in names for row in _rows(OWN_PLANS / f"{name}.jsonl")]
+    if shared:
+        for name in (*GOLD, "agentdojo", "taskbench", "bfcl"):
+            cases += [_case(row, name) for row in _rows(shared / f"plans/public/{name}.jsonl")]
+        benchmark = read_logs(shared / "assetopsbench").runs
+        transformers = read_logs(shared / "smartgrid" / "plan_execute").runs
+        cases += _logged(benchmark, "assetopsbench", shared / "labels" / "assetopsbench.jsonl")
+        cases += _logged(transformers, "transformers", shared / "labels" / "smartgrid.jsonl")
+        cases += [*_replies(shared), *_edited(shared)]
+    return [case for case in cases if part_of(case) == part]
+
+
+def _rows(path: Path) -> list[dict[str, Any]]:
+    with path.open(encoding="utf-8") as lines:
+        return [json.loads(line) for line in lines]
+
+
+def _case(row: dict[str, Any], source: str) -> Case:
+    if "draft" in row:
+        steps = mend(row["draft"], _AGENT.findall(row["draft"])).steps
+    else:
+        steps = [Step(**{"number": n, **step}) for n, step in enumerate(row["steps"], 1)]
+    return Case(
+        row["query"],
+        steps,
+        needed=frozenset(row["needed"]),
+        goals=frozenset(row["goals"]) if "goals" in row else None,
+        unscored=frozenset(row.get("unscored", ())),
+        source=source,
+        scenario=row.get("scenario") or row["id"],
+        group=row.get("domain") or row.get("kind", ""),
+        complete=row.get("complete", True),
+        foreign=row.get("foreign", False),
+    )
+
+
+def _logged(runs: Sequence[Run], source: str, labels: Path) -> Iterator[Case]:
+    """Runs that cover their query, with `needed` where it was labelled, else the covering prefix."""
+    by_name = {"/".join(run.name.split("/")[-2:]): run for run in runs}
+    finer = {row["run"]: row for row in _rows(labels.with_name("goals.jsonl"))}
+    for row in _rows(labels):
+        row |= finer.get(row["run"], {})
+        if not row.get("complete", row["covered_at"]):
+            continue
+        run = by_name.get(row["run"]) or by_name[Path(row["run"]).name]
+        steps = [step.model_dump(include=set(Step.model_fields)) for step in run.steps]
+        needed = row.get("needed") or range(1, row["covered_at"] + 1)
+        case = _case(row | {"query": run.query, "steps": steps, "needed": needed}, source)
+        yield replace(case, already_cut=run.already_cut)
+
+
+def _replies(shared: Path) -> Iterator[Case]:
+    replies = _rows(shared / "planner-replies" / "replies.jsonl")
+    for label in _rows(shared / "labels" / "planner-replies.jsonl"):
+        reply = replies[label["line"] - 1]
+        yield _case(label | {"query": reply["query"], "draft": reply["reply"]}, "replies")
+
+
+def _edited(shared: Path) -> Iterator[Case]:
+    """An edit belongs to the scenario whose query, in lower case, is a fellow edit of its draft."""
+    utterances = _rows(shared / "assetopsbench" / "all_utterance.jsonl")
+    scenarios = {row["text"].lower().strip(): str(row["id"]) for row in utterances}
+    rows = _rows(shared / "plans" / "hard" / "edited-queries.jsonl")
+    by_draft = {
+        row["draft"]: scenarios[row["query"].strip()]
+        for row in rows
+        if row["kind"] == "harmless:lower"
+    }
+    for row in rows:
+        yield _case(row | {"scenario": by_draft.get(row["draft"])}, "edited")
