@@ -115,7 +115,10 @@ def _step_marks(
         number = _NUMBER + min(position, MARKS - _NUMBER - 2 + position % 2)
         yield [
             (
-                _IN_STEP + 4 * (token in asked) + 2 * (token in seen) + (last_seen[token] > position),
+                _IN_STEP
+                + 4 * (token in asked)
+                + 2 * (token in seen)
+                + (last_seen[token] > position),
                 role + (index >= len(tasks[position])),
                 number,
             )

@@ -1,0 +1,131 @@
+"""The general gate: a small encoder that reads a query and a whole plan, and scores every step."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import onnxruntime
+from pydantic import BaseModel, Field, ValidationError
+from scipy.special import expit
+from tokenizers import Tokenizer
+
+from spin_dspy.errors import InputError, first_fault
+from spin_dspy.plan.repeats import wording
+from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.windows import Unreadable, as_arrays, lay_out, reach, step_text
+
+SHIPPED = Path(__file__).with_name("weights")
+NETWORK_FILE, TOKENIZER_FILE, SETTINGS_FILE = "gate.onnx", "tokenizer.json", "gate.json"
+
+# Added to the log-odds of a step that comes before a likelier one, which may use its result
+# without saying so. That is most likely where a plan declares no dependencies at all.
+MIDDLE_CAUTION, UNDECLARED_CAUTION = 1.5, 3.0
+OTHER_LANGUAGE = (
+    "some of the text is not in English, the one language that the gate was measured on"
+)
+
+
+class Settings(BaseModel):
+    """What is stored beside the weights."""
+
+    version: Literal[1] = 1
+    threshold: float = Field(ge=0, le=1)
+    trained_on: list[str] = []  # `query_digest` of each logged query that the weights have seen
+
+
+@dataclass(frozen=True)
+class Reading:
+    """For each step: the probability that it is needed, that it is a goal, and a vector."""
+
+    needed: list[float]
+    goal: list[float]
+    vectors: np.ndarray
+
+
+class Encoder:
+    """One set of weights. It starts no threads, so threads and forked processes can share it."""
+
+    def __init__(self, folder: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        file = folder / SETTINGS_FILE
+        try:
+            self.settings = Settings.model_validate_json(file.read_bytes())
+            self.tokenizer = Tokenizer.from_file(str(file := folder / TOKENIZER_FILE))
+            weights = (file := folder / NETWORK_FILE).read_bytes()
+            self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        except Exception as error:  # both libraries raise plain Exception
+            cause = first_fault(error, "file") if isinstance(error, ValidationError) else error
+            raise InputError(f"{file}: not a gate that this version can read: {cause}") from error
+        self.folder = folder
+        self.threshold = self.settings.threshold
+        self.fingerprint = sha256(weights).hexdigest()[:16]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Copies and pickles of a program share the loaded weights."""
+        return load_encoder, (None if self.folder == SHIPPED else self.folder,)
+
+    def was_trained_on(self, query: str) -> bool:
+        """Scores of such a query are too good to calibrate a threshold or to report."""
+        return query_digest(query) in self.settings.trained_on
+
+    def read(self, query: str, steps: Sequence[Step]) -> Reading | str:
+        """Score each step, or say why the gate abstains."""
+        if not steps or not any(map(str.isalnum, query)):
+            return "there is no query or no plan to read"
+        try:
+            windows = lay_out(self.tokenizer, query, steps)
+        except Unreadable as error:
+            return str(error)
+        if any(map(_in_another_script, [query, *map(step_text, steps)])):
+            return OTHER_LANGUAGE
+        outputs = [self._session.run(None, as_arrays([window])) for window in windows]
+        logits, vectors, foreign = zip(*outputs, strict=True)
+        if np.max(foreign) > 0:
+            return OTHER_LANGUAGE
+        return reading_from(steps, np.hstack(logits)[0], np.hstack(vectors)[0])
+
+
+def query_digest(query: str) -> str:
+    return sha256(wording(query).encode(errors="replace")).hexdigest()[:12]
+
+
+def reading_from(steps: Sequence[Step], logits: np.ndarray, vectors: np.ndarray) -> Reading:
+    """From the network's two logits a step: that it is a goal, and that a goal needs it."""
+    own = np.logaddexp.reduce(logits.astype(float), axis=1)
+    needed = np.logaddexp.reduce(np.where(reach(steps), own, -np.inf), axis=1)
+    # Some step is needed. Where the network doubts them all, it has not understood the query.
+    needed -= min(0, needed.max())
+    caution = MIDDLE_CAUTION if any(step.depends_on for step in steps) else UNDECLARED_CAUTION
+    likeliest_from_here = np.maximum.accumulate(needed[::-1])[::-1]
+    needed = np.minimum(needed + caution, likeliest_from_here)
+    return Reading(expit(needed).tolist(), expit(logits[:, 0]).tolist(), vectors)
+
+
+def _in_another_script(text: str) -> bool:
+    """A lone sign, such as the Greek letter of a unit, is no word."""
+    if text.isascii():
+        return False
+    other = [
+        letter.isalpha() and not unicodedata.name(letter, "").startswith("LATIN")
+        for letter in unicodedata.normalize("NFKC", text)
+    ]
+    return any(first and second for first, second in pairwise(other))
+
+
+def load_encoder(folder: Path | None = None) -> Encoder:
+    """The shipped gate, or one that `spin-dspy train` wrote. Each is loaded once."""
+    folder = SHIPPED if folder is None else Path(folder).absolute()
+    files = [folder / NETWORK_FILE, folder / SETTINGS_FILE]
+    return _load(folder, tuple(file.stat().st_mtime_ns for file in files if file.exists()))
+
+
+@lru_cache(maxsize=4)
+def _load(folder: Path, written_at: tuple[int, ...]) -> Encoder:
+    return Encoder(folder)
