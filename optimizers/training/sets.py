@@ -22,6 +22,7 @@ Part = Literal["training", "development", "sealed"]
 OWN_PLANS = Path(__file__).parents[2] / "data" / "plans"
 WRITTEN = ("general", "industrial", "hard")
 GOLD = ("strategyqa", "worfbench", "sealtools", "traject")
+LOGGED = ("assetopsbench", "replies", "logs")
 SEALED_SOURCES = {"fresh", "transformers", "taskbench", "bfcl"}
 SEALED_DOMAINS = {"dojo_banking", "dojo_travel"}
 DEVELOPMENT_DOMAINS = {"dojo_slack", "worf_toolalpaca", "worf_os", "traject_music"}
@@ -101,19 +102,33 @@ def _case(row: dict[str, Any], source: str) -> Case:
     )
 
 
+def case_of(run: Run, source: str) -> Case:
+    """Of a labelled run whose plan covers its query."""
+    return Case(
+        run.query,
+        [Step(**step.model_dump(include=set(Step.model_fields))) for step in run.steps],
+        needed=run.needed or frozenset(),
+        goals=run.label.goals if run.label else None,
+        unscored=run.unscored,
+        source=source,
+        scenario=run.scenario,
+        already_cut=run.already_cut,
+    )
+
+
 def _logged(runs: Sequence[Run], source: str, labels: Path) -> Iterator[Case]:
     """Runs that cover their query, with `needed` where it was labelled, else the covering prefix."""
     by_name = {"/".join(run.name.split("/")[-2:]): run for run in runs}
     finer = {row["run"]: row for row in _rows(labels.with_name("goals.jsonl"))}
     for row in _rows(labels):
         row |= finer.get(row["run"], {})
-        if not row.get("complete", row["covered_at"]):
-            continue
-        run = by_name.get(row["run"]) or by_name[Path(row["run"]).name]
-        steps = [step.model_dump(include=set(Step.model_fields)) for step in run.steps]
-        needed = row.get("needed") or range(1, row["covered_at"] + 1)
-        case = _case(row | {"query": run.query, "steps": steps, "needed": needed}, source)
-        yield replace(case, already_cut=run.already_cut)
+        if row.get("complete", row["covered_at"]):
+            yield replace(
+                case_of(by_name.get(row["run"]) or by_name[Path(row["run"]).name], source),
+                needed=frozenset(row.get("needed") or range(1, row["covered_at"] + 1)),
+                goals=frozenset(row["goals"]) if "goals" in row else None,
+                scenario=row["scenario"],  # the benchmark's own number
+            )
 
 
 def _replies(shared: Path) -> Iterator[Case]:
