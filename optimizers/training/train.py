@@ -34,19 +34,19 @@ from spin_dspy.scorers.windows import as_arrays, lay_out
 logger = logging.getLogger(__name__)
 
 SHIPPED_RECIPE = Recipe(
-    batches=5000,
+    batches=3600,
     learning_rate=1.5e-4,
     shares={
-        "general": 36,
-        "industrial": 17,
-        "hard": 20,
-        "assetopsbench": 7,
+        "general": 45,
+        "industrial": 19,
+        "hard": 17,
+        "assetopsbench": 8,
         "replies": 1.5,
-        "agentdojo": 3,
+        "agentdojo": 4,
         "strategyqa": 3,
-        "worfbench": 5,
-        "sealtools": 4,
-        "traject": 2,
+        "worfbench": 4,
+        "sealtools": 3,
+        "traject": 1,
     },
 )
 # Half of what is drawn is the project's own plans, so that the gate does not forget them.
@@ -69,7 +69,9 @@ class Trained:
     changed_by_quantizing: int  # plans whose kept steps differ between float32 and int8
 
 
-def retrain(folder: Path, shared: Path | None, batches: int | None = None, seed: int = 0) -> Trained:
+def retrain(
+    folder: Path, shared: Path | None, batches: int | None = None, seed: int = 0
+) -> Trained:
     """The shipped recipe. Without `shared`, only the project's own plans are used."""
     training, development = read_cases(shared, "training"), read_cases(shared, "development")
     torch.manual_seed(seed)
@@ -143,7 +145,9 @@ def _train(
         earlier = [kept_at(each, start.threshold) for each in scores_of(start, development)]
         before = tally(development, earlier)
     (folder / CHECKPOINT_FILE).unlink()
-    return Trained(folder, encoder.fingerprint, threshold, tally(development, kept), before, changed)
+    return Trained(
+        folder, encoder.fingerprint, threshold, tally(development, kept), before, changed
+    )
 
 
 @torch.no_grad()

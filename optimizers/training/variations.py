@@ -32,18 +32,18 @@ class Variations:
         written, gold = case.source in WRITTEN, case.source in GOLD
         for chance, change in (
             (0.22 * written, self.join_a_second_request),
-            (0.10 if written else 0.25, self.ask_for_a_needless_step),
+            (0.14 if written else 0.3, self.ask_for_a_needless_step),
             (0.04 if written else 0.10, self.forbid_a_needless_step),
             (0.03 * written, self.join_a_second_plan),
-            (0.25 * gold, self.add_a_stray_step),
+            (0.2 * gold, self.add_a_stray_step),
             (0.18, self.remove_needless_steps),
             (0.03, self.repeat_a_step),
             (0.15 * written, self.reorder),
             (0.04, self.chain),
             (0.14, self.drop_dependencies),
-            (0.25, self.drop_expected_outputs),
+            (0.5, self.drop_expected_outputs),  # which also shortens the batches
             (0.08, self.mistype),
-            (0.05, self.add_another_language),
+            (0.04, self.add_another_language),
             (0.25, self.add_remarks),
         ):
             if self.random.random() < chance:
@@ -66,9 +66,14 @@ class Variations:
         step = self._needless_prose(case)
         if step is None or _RULES_OUT.search(case.query):
             return case
+        request = self._shortened(step.task)
+        for pattern, wordings in self.phrases["other words"].items():
+            fitting = [other for other in case.steps if re.search(pattern, other.task)]
+            if fitting == [step] and self.random.random() < 0.75:
+                request = self.random.choice(wordings)
         return replace(
             case,
-            query=self._joined(case.query, self._shortened(step.task)),
+            query=self._joined(case.query, request),
             needed=case.needed | {step.number} | ancestors(case.steps, [step.number]),
             goals=None if case.goals is None else case.goals | {step.number},
         )

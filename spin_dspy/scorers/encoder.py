@@ -16,7 +16,7 @@ from scipy.special import expit
 from tokenizers import Tokenizer
 
 from spin_dspy.errors import InputError, first_fault
-from spin_dspy.plan.repeats import wording
+from spin_dspy.plan.graph import wording
 from spin_dspy.plan.steps import Step
 from spin_dspy.scorers.windows import Unreadable, as_arrays, lay_out, reach, step_text
 
