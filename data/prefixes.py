@@ -1,10 +1,13 @@
-"""One example for each prefix of each labelled plan."""
+"""Labelled plans as DSPy examples: one for each prefix, or one for each plan."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from spin_dspy.data.runs import Run
-from spin_dspy.plan.steps import Step
+from spin_dspy.errors import InputError
+from spin_dspy.plan.graph import ancestors
+from spin_dspy.plan.steps import Plan, Step
+from spin_dspy.plan.text import read_steps, render
 
 if TYPE_CHECKING:
     import datasets
@@ -71,3 +74,56 @@ def as_example(row: dict[str, Any]) -> "dspy.Example":
 
 def to_examples(runs: Iterable[Run]) -> "list[dspy.Example]":
     return [as_example(row) for row in _rows(runs)]
+
+
+def as_planned(steps: Sequence[Step]) -> list[Step]:
+    """Without what came of them, which no critic of plans may see."""
+    return [Step(**{name: getattr(step, name) for name in Step.model_fields}) for step in steps]
+
+
+def to_plan_examples(runs: Iterable[Run], inputs: str = "draft") -> "list[dspy.Example]":
+    """One example for each plan that covers its query, labelled with `needed` and `goals`.
+
+    With `inputs="draft"` they suit `Spin`, and with `"steps"` a plan critic.
+    """
+    import dspy
+
+    examples = []
+    for run in runs:
+        if not (run.label and run.needed):
+            continue
+        steps = as_planned(run.steps)
+        goals = run.label.goals or run.needed - ancestors(steps, run.needed)
+        fields = {"steps": steps, "needed": sorted(run.needed), "goals": sorted(goals)}
+        example = dspy.Example(query=run.query, **fields, scenario=run.scenario)
+        if inputs == "steps":
+            examples.append(example.with_inputs("query", "steps"))
+            continue
+        example.draft = render(Plan(steps=steps))
+        example.agents = sorted({step.agent for step in steps})
+        examples.append(example.with_inputs("query", "draft", "agents"))
+    return examples
+
+
+def whole_plans(logs: Any) -> Any:
+    """Turn a dataset or list of either kind of example back into runs. Other logs pass through."""
+    if not (isinstance(logs, list | tuple) or hasattr(logs, "features")) or not len(logs):
+        return logs
+    first = logs[0].keys() if hasattr(logs[0], "keys") else ()
+    if "draft" in first and "steps" not in first:
+        return [{**row, "steps": read_steps(row["draft"])} for row in map(dict, logs)]
+    if "steps_so_far" not in first:
+        return logs
+    runs: list[dict[str, Any]] = []
+    for row in logs:
+        if row["kept"] == 1:
+            about = {"id": row["run"], "scenario": row["scenario"], "query": row["query"]}
+            runs.append({**about, "steps": [], "covered_at": None})
+        if not runs or row["kept"] != len(runs[-1]["steps"]) + 1:
+            raise InputError("examples of prefixes must be whole runs, in the order that they came")
+        task = row["steps_so_far"].split("\n")[-1].partition(". ")[2]
+        runs[-1]["steps"].append({"task": task, "agent": ""})
+        runs[-1]["covered_at"] = (
+            runs[-1]["covered_at"] or (row["can_answer_now"] and row["kept"]) or None
+        )
+    return runs

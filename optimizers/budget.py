@@ -35,18 +35,18 @@ def allowance(optimizer: str, options: Options) -> int:
         return 0
     # Instructions are searched for as well as demos, and that takes more tries.
     weight = 1 if optimizer == "bootstrap" else 2
-    return weight * max(int(SEARCH_SHARE * options.budget), FEWEST_SEARCH_CALLS)
+    share = SEARCH_SHARE / (1 + len(options.critics))
+    return weight * max(int(share * options.budget), FEWEST_SEARCH_CALLS)
 
 
 def calls_for_scoring(options: Options) -> int:
     """What the optimizers leave of the budget. Raises `InputError` if that is too little."""
-    searching = sum(allowance(name, options) for name in options.variants)
-    fewest = searching + 2 * FEWEST_SCORED * len(options.variants)
+    searching = (1 + len(options.critics)) * sum(allowance(n, options) for n in options.variants)
+    fewest = searching + 2 * FEWEST_SCORED * options.variant_count
     if options.budget < fewest:
         raise InputError(
-            f"a budget of {options.budget} model calls is too small for "
-            f"{', '.join(options.variants)}: raise --max-calls to about "
-            f"{round(1.4 * fewest, -1):.0f}, or try fewer optimizers"
+            f"a budget of {options.budget} model calls is too small for {options.variant_count} "
+            f"variants: raise --max-calls to about {round(1.4 * fewest, -1):.0f}, or try fewer"
         )
     return options.budget - searching
 

@@ -37,15 +37,18 @@ def calibration_scenarios(runs: Sequence[Run]) -> int:
     return len({run.scenario for run in calibrating(runs)})
 
 
-def require_support(runs: Sequence[Run], risk: float) -> None:
-    """Raise `InputError` unless there are enough scenarios to calibrate at this risk."""
-    needed, found = scenarios_needed(risk), calibration_scenarios(runs)
-    if found < needed:
-        raise InputError(
-            f"a risk of {risk:g} needs {needed} calibration scenarios, and these logs have {found} "
-            f"beside the fifth that is held out (--fit-all uses it too). Label {needed - found} "
-            f"more, or ask for a risk of {math.ceil(1000 / (found + 1)) / 1000:g} or more."
-        )
+def certifiable_risk(runs: Sequence[Run], asked: float) -> float | None:
+    """The risk that was asked for, or the lowest that so few scenarios support."""
+    found = calibration_scenarios(runs)
+    if found >= scenarios_needed(asked):
+        return asked
+    return 1 / (found + 1) if found else None
+
+
+def tighten(runs: Sequence[Run], lifted: Sequence[Mapping[int, float]], threshold: float) -> float:
+    """Lower a threshold until it loses no needed step of these runs."""
+    pairs = zip(runs, lifted, strict=True)
+    return min([threshold, *(scores[n] for run, scores in pairs for n in needed_steps(run))])
 
 
 def calibrate(runs: Sequence[Run], lifted: Sequence[Mapping[int, float]], risk: float) -> float:

@@ -1,5 +1,6 @@
 """Compiling the critic, in five steps: split, fit, choose, calibrate, test.
 
+The result is a gate, a critic, and a rule that says which of them decides and at what threshold.
 Every figure comes from the very program that would be saved, through `cut_runs`.
 """
 
@@ -9,24 +10,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
+import dspy
 
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits, question_key, split
 from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.lm.usage import Meter
+from spin_dspy.modules.plan_critic import PlanCritic
+from spin_dspy.modules.prompted import Prompted
 from spin_dspy.modules.settings import Settings
 from spin_dspy.optimizers import budget
-from spin_dspy.optimizers.calibration import (
-    calibrate,
-    calibrating,
-    calibration_scenarios,
-    scenarios_needed,
-)
+from spin_dspy.optimizers.adaptation import adapt
+from spin_dspy.optimizers.calibration import calibrate, calibrating, certifiable_risk, tighten
 from spin_dspy.optimizers.calls import CallCache
+from spin_dspy.optimizers.critics import critic_variants
 from spin_dspy.optimizers.evaluation import (
     Cuts,
+    assured_gain,
     baseline_rows,
     cut_runs,
     gather,
@@ -34,20 +35,22 @@ from spin_dspy.optimizers.evaluation import (
     uncut,
 )
 from spin_dspy.optimizers.examples import agents_of, fill_memory
-from spin_dspy.optimizers.gate_training import fit_gate
-from spin_dspy.optimizers.measures import cut_score, needless_steps, scenario_scores
+from spin_dspy.optimizers.measures import cut_score, measure
 from spin_dspy.optimizers.options import GATE, Options
 from spin_dspy.optimizers.report import Compiled, Trial
-from spin_dspy.optimizers.variants import critic_variants
+from spin_dspy.optimizers.variants import Variant
 from spin_dspy.program import Spin
 from spin_dspy.saving import Origin
 from spin_dspy.scorers.cascade import Rule
-from spin_dspy.selection import Scorer
+from spin_dspy.scorers.critics import judges_prefixes, prompt_digest
+from spin_dspy.scorers.general import GeneralGate
 
-MOST_TEST_RUNS = 2000
+MOST_RUNS = 2000  # to fit and calibrate on, and again to test on
+MOST_COMPARED = 100  # plans on which every critic is paid for, in validation and again in the test
+FIRST_ROUND = 15  # validation plans, after which a clearly losing critic is dropped
 CHANCE_AUC = 0.6  # a critic that ranks steps no better than this is not worth calibrating
-STANDARD_ERRORS = 1.645  # a win must be by more than luck would give
 BAND_TOPS = (0.5, 0.9, 0.99)  # gate scores from which a step is kept without asking the critic
+ASK_EVERYTHING = 1e-12  # at this threshold no scorer stops early, so every step gets its score
 
 logger = logging.getLogger(__name__)
 
@@ -58,28 +61,26 @@ def compile_critic(runs: Sequence[Run], base: Spin, options: Options, meter: Met
 
     # 1. Split by scenario. Nothing of a test scenario reaches the program.
     splits = split_runs(runs, options)
-    known = splits.train + splits.validation
-
-    # 2. Fit the gate, and have each optimizer build its variant of the critic.
     spin = blank_program(splits, base, options)
-    held_out_gate, known = fit_gate(spin, known, options.risk) if options.gate else (None, known)
-    trials = [
-        Trial(variant, changed(spin, critic=variant.module, origin=named(spin, variant.name)))
-        for variant in critic_variants(splits.train, spin, options)
-    ]
+    known = unseen_by_gate(spin, splits.train + splits.validation)
+
+    # 2. Fit: adapt the gate to the logs, and have each optimizer tune the critic's prompt.
+    held_out_gate = None
+    if isinstance(spin.gate, GeneralGate):
+        spin.gate, held_out_gate = adapt(spin.gate, known, options.risk)
+    trials = fit_critics(spin, splits, options)
 
     # 3. Choose the best critic on the validation scenarios.
     best = choose_critic(trials, uncut(splits.validation), scoring)
 
-    # 4. Calibrate each way to decide (gate, critic, both together), and take the best.
+    # 4. Calibrate each way to decide (gate, critic, both, cascade), and take the best.
     program = best.program if best else spin
-    useful = best is not None and (best.figures["validation_auc"] or 0) > CHANCE_AUC
-    rules = calibrate_rules(program, held_out_gate, calibrating(known), useful, scoring)
+    rules = calibrate_rules(changed(program, gate=held_out_gate), best, known, scoring)
     program = changed(program, rule=next(iter(rules.values())))
 
-    # 5. Only now, score the test scenarios.
-    compiled = Compiled(program, best.variant.name if best else GATE, trials, splits)
-    test(compiled, rules, budget.shuffled_by_scenario(uncut(splits.test))[:MOST_TEST_RUNS], scoring)
+    # 5. Only now, test on the scenarios that were held out.
+    compiled = Compiled(program, best.variant.name if best else GATE, trials, splits, options)
+    score_on_test(compiled, rules, unseen_by_gate(spin, uncut(splits.test)), scoring)
     return compiled
 
 
@@ -95,9 +96,14 @@ class Scoring:
         return cut_runs(program, runs, self.options.threads, self.cache)
 
     def affordable(self, programs: list[Spin], runs: Sequence[Run], share: float) -> list[Run]:
+        """As many of the runs as that share of the remaining calls lets all the programs cut."""
+        by_prefix = sum(judges_prefixes(program.critic) for program in programs)
+        simulated = any(p.settings.simulate and not p.settings.stand_in for p in programs)
+
         def most_calls(run: Run) -> int:
-            simulated = any(p.settings.simulate and not p.settings.stand_in for p in programs)
-            return (len(programs) + simulated) * (len(run.steps) - 1)
+            prefixes = len(run.steps) - 1
+            whole = len(programs) - by_prefix
+            return prefixes and whole + prefixes * by_prefix + (prefixes + bool(whole)) * simulated
 
         return budget.affordable(runs, most_calls, self.meter, share)
 
@@ -109,33 +115,37 @@ def changed(spin: Spin, **parts: Any) -> Spin:
     return program
 
 
-def named(spin: Spin, variant: str) -> Origin:
-    return spin.origin.model_copy(update={"variant": variant})
-
-
 # 1. Split
 
 
 def split_runs(runs: Sequence[Run], options: Options) -> Splits:
     """60/20/20, or with no test scenarios if all are to be fitted."""
-    train, validation, held_out = split(labelled_runs(runs))
-    if not options.hold_out:
-        train, held_out = train + held_out, []
-    for part, some in (("training", train), ("validation", validation)):
-        if options.variants and not any(len(run.steps) > 1 for run in some):
-            raise InputError(f"no {part} scenario has a plan of two steps or more: add more logs")
-    return Splits(train, validation, held_out)
+    train, validation, test = split(labelled_runs(runs))
+    return (
+        Splits(train, validation, test)
+        if options.hold_out
+        else Splits(train + test, validation, [])
+    )
 
 
-# 2. Fit
+def unseen_by_gate(spin: Spin, runs: list[Run]) -> list[Run]:
+    """A gate scores the questions that it was trained on too well to calibrate or be tested."""
+    if isinstance(spin.gate, GeneralGate):
+        seen = {run.scenario for run in runs if spin.gate.encoder.was_trained_on(run.query)}
+        if seen:
+            logger.info("%d scenarios are left out: the gate was trained on them", len(seen))
+        runs = [run for run in runs if run.scenario not in seen]
+    return budget.shuffled_by_scenario(runs)[:MOST_RUNS]
 
 
 def blank_program(splits: Splits, base: Spin, options: Options) -> Spin:
-    """The base's planner, repair and simulator, with the logs' agents and memory."""
+    """The base's planner, repair and simulator, with the gate and the logs' agents and memory."""
     known, mode = splits.train + splits.validation, options.simulator_mode
-    spin = Spin(options.lm if options.variants else None)
+    spin = Spin(options.lm if options.uses_model else None)
     spin.planner, spin.repair, spin.simulator = base.planner, base.repair, base.simulator
-    spin.agents = agents_of(known)
+    spin.critic, spin.agents = PlanCritic(), agents_of(known)
+    if options.gate:
+        spin.gate = GeneralGate.of(None if options.gate is True else options.gate)
     spin.settings = Settings(
         simulate=mode != "off", stand_in=mode == "nearest", never_skip=base.settings.never_skip
     )
@@ -153,74 +163,135 @@ def blank_program(splits: Splits, base: Spin, options: Options) -> Spin:
     return spin
 
 
+# 2. Fit
+
+
+def fit_critics(spin: Spin, splits: Splits, options: Options) -> list[Trial]:
+    """A program for each variant of the critic, in which that critic decides alone."""
+    if not options.uses_model:
+        return []
+    if not all(any(len(run.steps) > 1 for run in part) for part in splits[:2]):
+        too_few = "too few scenarios have a plan of two steps or more to compare critics"
+        if not options.gate:
+            raise InputError(f"{too_few}: add more logs")
+        logger.warning("%s, so the gate decides", too_few)
+        return []
+
+    def trial(variant: Variant) -> Trial:
+        origin = spin.origin.model_copy(update={"variant": variant.name})
+        program = changed(spin, critic=variant.module, origin=origin)
+        # The plan critic is there to cost one call, so it gets predictions only on request.
+        if not judges_prefixes(variant.module) and not options.simulator:
+            program = program.with_settings(simulate=False)
+        return Trial(variant, program)
+
+    return [trial(variant) for variant in critic_variants(splits.train, spin.memory, options)]
+
+
 # 3. Choose
 
 
 def choose_critic(trials: list[Trial], validation: list[Run], scoring: Scoring) -> Trial | None:
-    """Each critic cuts the same plans alone. The best at its own best threshold wins."""
-    runs = scoring.affordable([t.program for t in trials], validation, budget.VALIDATION_SHARE)
-    for trial in trials:
-        logger.info("Scoring %s on %d validation plans", trial.variant.name, len(runs))
-        cuts = scoring.cuts(trial.program, runs)
-        if runs and all(each.scores.abstained for each in cuts.selections):
-            raise ModelError(f"no reply to the {trial.variant.name} critic was usable")
-        score = max(cut_score(runs, each.kept) for each in cuts.sweep())
-        trial.figures = {"validation_score": score, "validation_auc": cuts.auc}
-    return max(trials, key=lambda t: [figure or 0 for figure in t.figures.values()], default=None)
+    """Each critic cuts the same plans alone. The best, at its own best threshold, wins."""
+    if not trials:
+        return None
+
+    def compare(runs: list[Run]) -> list[tuple[Trial, Cuts]]:
+        """The critics that are still in, the best first."""
+        scored = []
+        for trial in (trial for trial in trials if not trial.dropped):
+            logger.info("Scoring %s on %d validation plans", trial.variant.name, len(runs))
+            cuts = scoring.cuts(trial.program, runs)
+            best = max(cuts.sweep(), key=lambda each: cut_score(runs, each.kept))
+            trial.validated(cut_score(runs, best.kept), cuts)
+            scored.append((trial, best))
+        return sorted(scored, key=lambda pair: pair[0].rank, reverse=True)
+
+    programs = [trial.program for trial in trials]
+    first = scoring.affordable(programs, validation, budget.VALIDATION_SHARE)[:FIRST_ROUND]
+    (_, leader), *others = compare(first)
+    if all(trial.failure for trial in trials):
+        raise ModelError(f"no reply to any critic was usable: {trials[0].failure}")
+    for trial, cuts in others:
+        if trial.failure or assured_gain(leader, cuts, scoring.options.call_price) > 0:
+            logger.info("Dropped %s: %s", trial.variant.name, trial.failure or "it clearly loses")
+            trial.dropped = True
+    programs = [trial.program for trial in trials if not trial.dropped]
+    rest = budget.shuffled_by_scenario(validation)[len(first) : MOST_COMPARED]
+    more = scoring.affordable(programs, rest, budget.VALIDATION_SHARE / 2) if programs[1:] else []
+    return compare(first + more)[0][0]
 
 
 # 4. Calibrate
 
 
 def calibrate_rules(
-    program: Spin, gate: Scorer | None, runs: list[Run], critic_is_useful: bool, scoring: Scoring
+    program: Spin, best: Trial | None, known: list[Run], scoring: Scoring
 ) -> dict[str, Rule]:
-    """Each way to decide with its threshold at the risk, the winner first.
+    """Each way to decide, with its threshold at the risk. The winner comes first.
 
-    `gate` scores each of the runs as if it had not been fitted to that scenario.
+    `program`'s gate scores each known run as if it had not been fitted to that scenario.
     """
-    risk = scoring.options.risk
+    options, runs = scoring.options, calibrating(known)
+    risk = certifiable_risk(runs, options.risk)
 
-    def calibrated(rule: Rule, runs: list[Run]) -> tuple[Rule, Cuts]:
-        # At a threshold of 0 no scorer stops early, so every step gets its score.
-        every_score = rule.model_copy(update={"threshold": 0.0})
-        cuts = scoring.cuts(changed(program, gate=gate, rule=every_score), runs)
-        threshold = calibrate(runs, [each.lifted for each in cuts.selections], risk)
-        return rule.model_copy(update={"threshold": threshold, "risk": risk}), cuts.at(threshold)
+    def scored(rule: Rule, runs: list[Run]) -> Cuts:
+        return scoring.cuts(changed(program, rule=rule.at(ASK_EVERYTHING)), runs)
 
-    if gate is None:
-        runs = scoring.affordable([program], runs, budget.CALIBRATION_SHARE)
-        if calibration_scenarios(runs) < scenarios_needed(risk):
-            raise InputError(f"the budget cannot calibrate a risk of {risk:g}: raise --max-calls")
-        return {"critic": calibrated(Rule(), runs)[0]}
+    def calibrated(rule: Rule) -> tuple[Rule, Cuts]:
+        cuts = scored(rule, runs)
+        threshold = calibrate(runs, cuts.lifted, risk) if risk else 0.0
+        return rule.at(threshold, risk), cuts.at(threshold)
 
-    gate_rule, _ = calibrated(Rule(decider="gate"), runs)
-    runs = scoring.affordable([program], runs, budget.CALIBRATION_SHARE)
-    if not critic_is_useful or calibration_scenarios(runs) < scenarios_needed(risk):
-        return {"gate": gate_rule}
-    logger.info("Calibrating the critic on %d plans", len(runs))
-    by_gate = scoring.cuts(changed(program, gate=gate, rule=gate_rule), runs)
+    # The gate alone is the one to beat. Too few scenarios can only make it stricter than shipped.
+    contenders: dict[str, tuple[Rule, Cuts]] = {}
+    alone = Rule(decider="gate")
+    if options.gate:
+        alone, cuts = calibrated(alone)
+        if risk != options.risk:
+            alone = alone.at(tighten(runs, cuts.lifted, shipped_threshold(options)), risk)
+        contenders["gate"] = (alone, cuts.at(alone.threshold))
 
-    def gain(contender: tuple[Rule, Cuts]) -> float:
-        return assured_gain(contender[1], by_gate, scoring.options.call_price)
+    if best and (not options.gate or (best.figures["validation_auc"] or 0) > CHANCE_AUC):
+        runs = scoring.affordable([program], outside_demos(best, runs), budget.CALIBRATION_SHARE)
+        if risk and certifiable_risk(runs, risk) == risk:
+            logger.info("Calibrating %s on %d plans", best.variant.name, len(runs))
+            asking = Rule(gate_threshold=alone.threshold, prompt=prompt_digest(program.critic))
+            contenders["critic"] = calibrated(asking)
+        elif options.gate:
+            logger.warning("No critic can decide: calibrating one needs more calls or scenarios.")
+        else:
+            raise InputError("the critic cannot be calibrated: raise --max-calls, or add logs")
 
-    bands = [Rule(decider="cascade", low=gate_rule.threshold, high=top) for top in BAND_TOPS]
-    contenders = {
-        "gate": (gate_rule, by_gate),
-        "critic": calibrated(Rule(), runs),
-        "both": calibrated(Rule(decider="cascade", low=0, high=1), runs),
-        "cascade": max((calibrated(rule, runs) for rule in bands), key=gain),
-    }
-    ranked = sorted(contenders, key=lambda name: -gain(contenders[name]))
-    return {name: contenders[name][0] for name in ranked}
+    if len(contenders) == 2:
+        by_gate = scored(alone, runs).at(alone.threshold)
+
+        def gain(contender: tuple[Rule, Cuts]) -> float:
+            return assured_gain(contender[1], by_gate, options.call_price)
+
+        bands = [asking.cascade(low, top) for top in BAND_TOPS for low in (0, alone.threshold)]
+        contenders["gate"] = (alone, by_gate)
+        contenders["both"] = calibrated(asking.cascade(0, 1))
+        contenders["cascade"] = max(map(calibrated, bands), key=gain)
+        contenders = dict(sorted(contenders.items(), key=lambda item: -gain(item[1])))
+
+    _, cuts = next(iter(contenders.values()))
+    if cuts.runs and not measure(cuts.runs, cuts.kept).steps_saved:
+        logger.warning("This program saves nothing: it can skip no step of these logs at the risk.")
+    return {name: rule for name, (rule, _) in contenders.items()}
 
 
-def assured_gain(new: Cuts, old: Cuts, call_price: float) -> float:
-    """The gain in `cut_score`, less the price of the extra calls and a margin for luck."""
-    gains = scenario_scores(new.runs, new.kept) - scenario_scores(old.runs, old.kept)
-    waste = sum(len(needless_steps(run)) for run in new.runs) or 1
-    price = call_price * (new.usage.calls - old.usage.calls) / waste
-    return float(gains.sum() - price - STANDARD_ERRORS * np.std(gains) * len(gains) ** 0.5)
+def shipped_threshold(options: Options) -> float:
+    return GeneralGate.of(
+        None if isinstance(options.gate, bool) else options.gate
+    ).encoder.threshold
+
+
+def outside_demos(best: Trial, runs: list[Run]) -> list[Run]:
+    """Our critics hide a run's own scenario from their demos. A user's module cannot."""
+    module: dspy.Module = best.variant.module
+    shown = {demo.get("query") for each in module.predictors() for demo in each.demos}
+    return runs if isinstance(module, Prompted) else [r for r in runs if r.query not in shown]
 
 
 # 5. Test
@@ -233,14 +304,16 @@ ROW_NAMES = {
 }
 
 
-def test(compiled: Compiled, rules: dict[str, Rule], held_out: list[Run], scoring: Scoring) -> None:
+def score_on_test(
+    compiled: Compiled, rules: dict[str, Rule], held_out: list[Run], scoring: Scoring
+) -> None:
     """Fill in the table: each critic by its own word, each way to decide, and the baselines."""
-    program, best = compiled.program, compiled.best_critic
-    entries = {trial.variant.name: trial.program for trial in compiled.trials}
-    if compiled.trials and program.settings.simulate:
+    program, best = compiled.program, compiled.best
+    entries = {trial.variant.name: trial.program for trial in compiled.trials if not trial.dropped}
+    if entries and program.settings.simulate:
         entries[f"{best}, no simulator"] = entries[best].with_settings(simulate=False)
-    # The rules reuse the best critic's answers, but a calibrated one may ask about more prefixes.
     runs = scoring.affordable([*entries.values()], held_out, budget.TEST_SHARE)
+    runs = runs[:MOST_COMPARED] if entries else runs
     entries |= {ROW_NAMES[name].format(best): changed(program, rule=rules[name]) for name in rules}
     logger.info("Testing on %d plans", len(runs))
     cuts = {name: scoring.cuts(entry, runs) for name, entry in entries.items()} if runs else {}
@@ -248,7 +321,7 @@ def test(compiled: Compiled, rules: dict[str, Rule], held_out: list[Run], scorin
         trial.tested(cuts.get(trial.variant.name), scoring.cache.calls_of(trial.variant.module))
     if runs:
         compiled.table = [*(each.row(name) for name, each in cuts.items()), *baseline_rows(runs)]
-        compiled.tested = runs
+        compiled.tested, compiled.chosen_row = runs, ROW_NAMES[next(iter(rules))].format(best)
     # With no model calls to pay for, the evidence can rest on all the test runs.
     if evidence_runs := runs if program.asks_critic() else held_out:
         compiled.cuts = scoring.cuts(program, evidence_runs)

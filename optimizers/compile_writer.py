@@ -88,7 +88,7 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
     best = max(trials, key=lambda trial: trial.figures["validation_score"] or 0.0)
     if simulating:
         logger.info("The critic uses this simulator once it is compiled again with --base")
-    return Compiled(best.program, best.variant.name, trials, splits, table, test)
+    return Compiled(best.program, best.variant.name, trials, splits, options, table, test)
 
 
 def _with_module(base: Spin, variant: Variant, splits: Splits, options: Options) -> Spin:

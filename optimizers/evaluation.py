@@ -23,11 +23,15 @@ from spin_dspy.optimizers.measures import (
     intervals,
     measure,
     needed_steps,
+    needless_steps,
+    scenario_scores,
 )
 from spin_dspy.program import Spin
+from spin_dspy.scorers.general import GeneralGate
 from spin_dspy.selection import Selection, select
 
 CURVE_POINTS = 100
+STANDARD_ERRORS = 1.645  # a win must be by more than luck would give
 
 Row = dict[str, Any]
 
@@ -52,7 +56,10 @@ def uncut(runs: Sequence[Run]) -> list[Run]:
 
 def unseen_by(spin: Spin, runs: Sequence[Run]) -> list[Run]:
     trained_on = set(spin.origin.trained_on)
-    return [run for run in runs if question_key(run.query) not in trained_on]
+    unseen = [run for run in runs if question_key(run.query) not in trained_on]
+    if isinstance(gate := spin.gate, GeneralGate):
+        return [run for run in unseen if not gate.encoder.was_trained_on(run.query)]
+    return unseen
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,12 @@ class Cuts:
         return sum(self.costs, Usage())
 
     @property
+    def lifted(self) -> list[dict[int, float]]:
+        return [selection.lifted for selection in self.selections]
+
+    @property
     def auc(self) -> float | None:
-        scores = [list(selection.lifted.values()) for selection in self.selections]
+        scores = [list(row.values()) for row in self.lifted]
         return auc(self.runs, scores) if scores else None
 
     def at(self, threshold: float) -> "Cuts":
@@ -96,6 +107,15 @@ class Cuts:
             "calls_per_plan": usage.calls / plans,
             "tokens_per_plan": (usage.tokens_sent + usage.tokens_received) / plans,
         }
+
+
+def assured_gain(new: Cuts, old: Cuts, call_price: float) -> float:
+    """The gain in `cut_score`, less the price of the extra calls and a margin for luck."""
+    gains = scenario_scores(new.runs, new.kept) - scenario_scores(old.runs, old.kept)
+    waste = sum(len(needless_steps(run)) for run in new.runs) or 1
+    price = call_price * (new.usage.calls - old.usage.calls) / waste
+    margin = STANDARD_ERRORS * np.std(gains) * len(gains) ** 0.5 if len(gains) else 0
+    return float(gains.sum() - price - margin)
 
 
 def cut_runs(

@@ -7,7 +7,7 @@ from itertools import chain, islice, zip_longest
 
 import dspy
 
-from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row
+from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row, to_plan_examples
 from spin_dspy.data.runs import Run
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.memory.store import Memory, logged_steps, open_memory
@@ -74,6 +74,17 @@ def prefix_examples(
     pool = [_brief(row) if small_model else with_outcome(run, row) for run, row in rows]
     distinct = {(d["query"], d["steps_so_far"], d["steps_to_come"]): d for d in pool}
     return examples, [*distinct.values()]
+
+
+def goal_examples(runs: Sequence[Run]) -> tuple[list[dspy.Example], list[Demo]]:
+    """The same for a critic of whole plans. Plans with and without waste take turns."""
+    examples = to_plan_examples(shuffled_by_scenario(runs)[:MOST_IN_POOL], inputs="steps")
+    sides = [
+        [e for e in examples if len(e.steps) > 1 and (len(e.needed) < len(e.steps)) is padded]
+        for padded in (True, False)
+    ]
+    balanced = [e for pair in zip_longest(*sides) for e in pair if e is not None]
+    return balanced[:MOST_EXAMPLES], [example.toDict() for example in balanced]
 
 
 def _brief(row: Demo) -> Demo:

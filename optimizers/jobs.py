@@ -6,20 +6,21 @@ from statistics import fmean
 
 import dspy
 
-from spin_dspy.data.prefixes import prefix_fields
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.models import using
 from spin_dspy.lm.usage import BudgetSpent, metered
 from spin_dspy.loading import load
+from spin_dspy.modules.plan_critic import list_steps
 from spin_dspy.modules.starter import starter_planner
 from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate, calls_for_scoring
-from spin_dspy.optimizers.calibration import require_support
+from spin_dspy.optimizers.calibration import scenarios_needed
 from spin_dspy.optimizers.calls import require_health
 from spin_dspy.optimizers.compile import compile_critic, split_runs
 from spin_dspy.optimizers.compile_writer import compile_writer, writer_examples
-from spin_dspy.optimizers.options import GATE, ZERO_SHOT, Options
+from spin_dspy.optimizers.critics import given_critics
+from spin_dspy.optimizers.options import ZERO_SHOT, Options
 from spin_dspy.optimizers.report import Compiled
 from spin_dspy.optimizers.variants import DEMOS
 from spin_dspy.program import Spin
@@ -30,28 +31,31 @@ PROMPT_FRAME, VERDICT, WRITTEN_TEXT = (300, 70), (60, 10), 120
 
 def estimate(runs: Sequence[Run], options: Options) -> Estimate:
     """What `compile_program` would spend. It calls no model, and refuses what cannot work."""
-    if GATE in options.optimizers and not (options.gate and options.module == "critic"):
-        raise InputError("--optimizer gate goes with neither --no-gate nor --module")
     logged = {step.agent for run in runs for step in run.steps}
     for name in options.never_skip:
         if name.strip().casefold() not in {agent.casefold() for agent in logged}:
             raise InputError(f"--never-skip {name!r}: the logs' agents are {sorted(logged)[:20]}")
     splits, brief = split_runs(runs, options), capabilities(options.lm).grammar
     if options.module == "critic":
-        require_support(splits.train + splits.validation, options.risk)
-        if not options.variants:
+        scenarios_needed(options.risk)
+        given_critics(options)
+        if not options.uses_model:
             return Estimate(0, 0, 0)
         scored = splits.validation + splits.test
-        texts = [str(prefix_fields(run.query, run.steps, 1)) for run in scored]
-        prefixes = [sum(len(run.steps) - 1 for run in part) for part in (scored, splits.train)]
-        scoring = 2 + (len(options.variants) + 2) * prefixes[0] + 2 * prefixes[1]
+        texts = [run.query + list_steps(run.steps) for run in scored] or [""]
+        # The paper's loop is the dearest: a simulation and a verdict for each prefix.
+        by_prefix = options.variant_count if not options.capable else ZERO_SHOT in options.variants
+        steps = [sum(len(run.steps) for run in part) for part in (scored, splits.train)]
+        scoring = (
+            2 + (by_prefix + 2) * steps[0] + options.variant_count * len(scored) + 2 * steps[1]
+        )
         reply = VERDICT[brief]
     else:
         _, validation, test = writer_examples(splits, options)
         texts = [str({**example.toDict(), "agents": ""}) for example in validation + test]
         scoring, reply = len(texts) * len(options.variants), WRITTEN_TEXT
     calls = options.budget - max(calls_for_scoring(options) - scoring, 0)
-    demos = fmean(DEMOS * (name != ZERO_SHOT) for name in options.variants)
+    demos = DEMOS * len(options.tuners) * (1 + len(options.critics)) / options.variant_count
     prompt = (1 + demos) * fmean(map(len, texts)) / CHARACTERS_PER_TOKEN + PROMPT_FRAME[brief]
     return Estimate(calls, round(calls * prompt), calls * reply)
 

@@ -1,7 +1,11 @@
-"""What a compile is asked to do."""
+"""What a compile is asked to do. It imports no DSPy, so that `--help` is quick."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from spin_dspy.errors import InputError
 
 if TYPE_CHECKING:
     import dspy
@@ -9,8 +13,9 @@ if TYPE_CHECKING:
     from spin_dspy.program import Spin
 
 GATE = "gate"
-ZERO_SHOT = "zero-shot"
-DEFAULT_OPTIMIZERS = (ZERO_SHOT, "labeled", "bootstrap", "nearest")
+ZERO_SHOT = "zero-shot"  # for the critic, the paper's prompt
+PLAN = "plan"  # the plan critic, untuned
+DEFAULT_OPTIMIZERS = (ZERO_SHOT, PLAN, "labeled", "bootstrap", "nearest")
 OPTIMIZERS = (*DEFAULT_OPTIMIZERS, "mipro", "gepa", GATE)
 MODULES = ("critic", "planner", "repair", "simulator")
 SIMULATORS = ("model", "nearest", "off")
@@ -28,29 +33,76 @@ class Options:
     lm: "dspy.BaseLM"
     teacher: "dspy.BaseLM | None" = None
     module: str = "critic"
-    optimizers: tuple[str, ...] = DEFAULT_OPTIMIZERS
+    optimizers: tuple[Any, ...] | None = None  # names or DSPy optimizers; None for the default
+    critics: Mapping[str, Any] = field(default_factory=dict)  # the user's own, by name
     risk: float = DEFAULT_RISK
+    call_price: float = DEFAULT_CALL_PRICE
     max_calls: int | None = None
     threads: int = 1
-    gate: bool = True
-    simulator: str | None = None  # by default `nearest` on the embedded model, else `model`
+    gate: bool | Path = True  # a folder holds weights from `spin-dspy train`
+    simulator: str | None = None
     memory: str | None = None
     base: "Spin | None" = None
+    baseline: "Spin | None" = None
     hold_out: bool = True
     never_skip: tuple[str, ...] = ()
-    call_price: float = DEFAULT_CALL_PRICE
+
+    def __post_init__(self) -> None:
+        given = self.optimizers or ()
+        choices = [("module", self.module, MODULES), ("simulator", self.simulator, SIMULATORS)]
+        choices += [("optimizer", o, OPTIMIZERS) for o in given if not hasattr(o, "compile")]
+        for what, value, known in choices:
+            if value is not None and value not in known:
+                raise InputError(f"unknown {what} {value!r}: use one of {', '.join(known)}")
+        if GATE in given and not (self.gate and self.module == "critic"):
+            raise InputError("--optimizer gate goes with neither --no-gate nor --module")
+        if self.module != "critic" and (self.critics or PLAN in given):
+            raise InputError(f"--critic and --optimizer {PLAN} do not go with --module")
+        if not self.uses_model and not (self.gate and self.module == "critic"):
+            raise InputError("with no optimizer, critic or gate there is nothing to compile")
+        if taken := self.critics.keys() & {*OPTIMIZERS, *self.variants}:
+            raise InputError(f"a critic cannot be called {min(taken)!r}, which is an optimizer")
+        if not 0 <= self.call_price < float("inf") or self.threads < 1:
+            raise InputError("the call price must be 0 or more, and the threads 1 or more")
+
+    @property
+    def capable(self) -> bool:
+        """Whether the model can be a plan critic. Otherwise it judges prefix by prefix."""
+        from spin_dspy.lm.capabilities import capabilities
+
+        return capabilities(self.lm).reliable
 
     @property
     def simulator_mode(self) -> str:
-        from spin_dspy.lm.capabilities import capabilities  # not for --help: it imports DSPy
-
-        return self.simulator or ("model" if capabilities(self.lm).reliable else "nearest")
+        return self.simulator or ("model" if self.capable else "nearest")
 
     @property
-    def variants(self) -> list[str]:
-        return [name for name in dict.fromkeys(self.optimizers) if name != GATE]
+    def variants(self) -> dict[str, Any]:
+        """Each optimizer by the name of its variant."""
+        given = self.optimizers
+        if given is None:
+            with_plan = self.module == "critic" and self.capable
+            given = tuple(name for name in DEFAULT_OPTIMIZERS if with_plan or name != PLAN)
+        named: dict[str, Any] = {}
+        for optimizer in dict.fromkeys(given):
+            name = optimizer if isinstance(optimizer, str) else type(optimizer).__name__
+            named[f"{name} {len(named) + 1}" if name in named else name] = optimizer
+        return {name: optimizer for name, optimizer in named.items() if name != GATE}
+
+    @property
+    def tuners(self) -> dict[str, Any]:
+        """The optimizers that change a prompt. They tune the user's critics as well as ours."""
+        return {name: each for name, each in self.variants.items() if name not in (ZERO_SHOT, PLAN)}
+
+    @property
+    def variant_count(self) -> int:
+        return len(self.variants) + len(self.critics) * (1 + len(self.tuners))
+
+    @property
+    def uses_model(self) -> bool:
+        return self.variant_count > 0
 
     @property
     def budget(self) -> int:
         default = DEFAULT_CALLS if self.module == "critic" else DEFAULT_WRITING_CALLS
-        return self.max_calls or default
+        return self.max_calls or default * (1 + len(self.critics) * bool(self.tuners))

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import Splits
 from spin_dspy.lm.usage import Usage
 from spin_dspy.optimizers.calls import Call
 from spin_dspy.optimizers.evaluation import Cuts, Evidence, Row
+from spin_dspy.optimizers.options import GATE, Options
 from spin_dspy.optimizers.variants import Variant
 from spin_dspy.program import Spin
+
+BASELINES = ("whole plan", "stop ", "oracle")
 
 
 @dataclass
@@ -22,6 +24,24 @@ class Trial:
     figures: dict[str, float | None] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     cuts: Cuts | None = None  # of the test plans
+    dropped: bool = False  # it clearly lost on the first validation plans, and was not tested
+    failure: str | None = None  # why none of its replies was usable
+
+    def validated(self, score: float, cuts: Cuts) -> None:
+        self.figures = {
+            "validation_score": score,
+            "validation_auc": cuts.auc,
+            "validation_calls_per_plan": cuts.row("")["calls_per_plan"],
+            "validation_plans": len(cuts.runs),
+        }
+        asked = [each.scores for each in cuts.selections if len(each.lifted) > 1]
+        if asked and all(scores.abstained for scores in asked):
+            self.failure = asked[-1].rationale
+
+    @property
+    def rank(self) -> tuple[float, ...]:
+        score, auc, calls, _ = (figure or 0 for figure in self.figures.values())
+        return not self.failure, score, auc, -calls
 
     def tested(self, cuts: Cuts | None, calls: list[Call]) -> None:
         self.cuts, self.calls = cuts, calls
@@ -32,11 +52,13 @@ class Trial:
 @dataclass
 class Compiled:
     program: Spin
-    best_critic: str  # the best variant, of whichever module was compiled
+    best: str  # the best variant, whether or not the program asks it
     trials: list[Trial]
     splits: Splits
+    options: Options
     table: list[Row] = field(default_factory=list)
-    tested: Sequence[Run | Any] = ()  # the runs or examples behind the table
+    tested: Sequence[Any] = ()  # the runs or examples behind the table
+    chosen_row: str | None = None  # the table's row for the program
     cuts: Cuts | None = None  # the program on test runs; for the critic only
     evidence: Evidence | None = None
     baseline: Row | None = None
@@ -45,20 +67,79 @@ class Compiled:
 
     @property
     def chosen(self) -> str:
-        return self.best_critic
+        unused = self.options.module == "critic" and self.program.rule.decider == "gate"
+        return GATE if unused else self.best
+
+    def decision(self) -> str:
+        """One sentence on who decides, how often and at what cost."""
+        if self.options.module != "critic":
+            return f"The {self.options.module} uses the {self.best} variant."
+        rule = self.program.rule
+        if not rule.threshold:
+            return "No cut is safe, so this program keeps every step and saves nothing."
+        if rule.decider == "gate":
+            lost = f", as the best critic ({self.best}) did not clearly beat it" * bool(self.trials)
+            return f"The gate decides every plan, with no model calls{lost}."
+        who = f"The critic ({self.best}) decides"
+        rest = "; the gate decides the rest" * (rule.decider == "cascade")
+        if not self.evidence:
+            return f"{who} {'where the gate is unsure' if rest else 'every plan'}{rest}."
+        row = self.evidence.measures
+        cost = f"{row['calls_per_plan']:.2f} model calls and {row['tokens_per_plan']:,.0f} tokens"
+        return f"{who} {row['critic_share']:.0%} of the test plans, at {cost} a plan{rest}."
+
+    def promise(self) -> str:
+        """The risk that the logs can certify."""
+        risk, asked = self.program.rule.risk, self.options.risk
+        if self.options.module != "critic":
+            return ""
+        if risk == asked:
+            return f"Calibrated so that about {risk:.1%} of plans, at most, lose a needed step."
+        gate = self.program.rule.decider == "gate"
+        certified = f"only a risk of {risk:.1%}" if risk else "no risk"
+        kept = ", so the gate keeps its shipped threshold or a stricter one" * gate
+        return f"These logs have too few scenarios for {asked:.1%}. They certify {certified}{kept}."
 
     def summary(self) -> dict[str, Any]:
         parts = {**self.splits._asdict(), "test": self.tested}
         return {
             "chosen": self.chosen,
+            "best_variant": self.best,
+            "decision": self.decision(),
+            "promise": self.promise(),
             "synthetic": self.program.origin.synthetic,
             "scenarios": {name: len({r.scenario for r in part}) for name, part in parts.items()},
             "test_runs": len(self.tested),
             "variants": {trial.variant.name: trial.figures for trial in self.trials},
+            "dropped": [trial.variant.name for trial in self.trials if trial.dropped],
             "table": self.table,
-            "rule": self.program.rule.model_dump(exclude={"version1"}),
+            "chosen_row": self.chosen_row,
+            "rule": self.program.rule.model_dump(exclude={"version1", "prompt"}),
             "evidence": self.evidence and asdict(self.evidence),
             "baseline": self.baseline,
             "usage": asdict(self.usage),
             "seconds": self.seconds,
         }
+
+
+class Report(dict[str, Any]):
+    """What `compile --json` prints. As text, it is the comparison in brief."""
+
+    def __str__(self) -> str:
+        if self.get("module") != "critic":
+            return self.get("decision") or repr(self)
+        rows = [row for row in self["table"] if not row["name"].startswith(BASELINES)]
+        width = max((len(row["name"]) for row in rows), default=0) + 2
+        lines = [f"{'':{width}}  plans  waste removed  premature  calls/plan"] * bool(rows)
+        for row in rows:
+            name = ("* " if row["name"] == self["chosen_row"] else "  ") + row["name"]
+            shares = (row["waste_removed"], row["premature"])
+            waste, premature = ("-" if share is None else f"{share:.0%}" for share in shares)
+            figures = f"{self['test_runs']:5}  {waste:>13}  {premature:>9}"
+            lines.append(f"{name:{width}}  {figures}  {row['calls_per_plan']:10.2f}")
+        if rows:
+            scenarios = f"{self['scenarios']['test']}{' synthetic' * self['synthetic']} scenarios"
+            lines.append(f"* The compiled program. Plans are of {scenarios} that it never saw.")
+        if self["dropped"]:
+            lines.append(f"Dropped early, as clearly losing: {', '.join(self['dropped'])}.")
+        return "\n".join([*lines, self["promise"], self["decision"]])

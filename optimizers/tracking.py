@@ -1,8 +1,10 @@
 """Logging a compile to MLflow: a parent run, and a child run for each variant."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from itertools import cycle
 from typing import Any
 
 from spin_dspy.analysis.curve import curve_figure
@@ -15,9 +17,10 @@ from spin_dspy.mlflow_store import (
     open_tracking,
     store_errors,
 )
+from spin_dspy.modules.prompted import Prompted
 from spin_dspy.optimizers.calls import Call
 from spin_dspy.optimizers.evaluation import Row
-from spin_dspy.optimizers.options import Options
+from spin_dspy.optimizers.options import GATE, Options
 from spin_dspy.optimizers.report import Compiled, Trial
 
 REGISTERED_MODEL = "spin-dspy"
@@ -37,7 +40,7 @@ class Tracker:
         import mlflow
 
         with store_errors():
-            for trial, colour in zip(compiled.trials, COLOURS, strict=False):
+            for trial, colour in zip(compiled.trials, cycle(COLOURS), strict=False):
                 self._log_trial(trial, colour, chosen=trial.variant.name == compiled.chosen)
             mlflow.set_tag("chosen", compiled.chosen)
             mlflow.log_dict(compiled.program.dump_state(), PROGRAM_ARTIFACT)
@@ -65,7 +68,7 @@ class Tracker:
     def _log_trial(self, trial: Trial, colour: str, chosen: bool) -> None:
         import mlflow
 
-        variant, state = trial.variant, trial.variant.module.state()
+        variant, module = trial.variant, trial.variant.module
         tags = {KIND_TAG: "variant", "chosen": str(chosen).lower(), "mlflow.runColor": colour}
         with mlflow.start_run(run_name=variant.name, nested=True, tags=tags) as run:
             mlflow.log_params({**self.params, "optimizer": variant.name, **variant.settings})
@@ -73,14 +76,20 @@ class Tracker:
             seconds = sum(call.seconds for call in trial.calls)
             mlflow.log_metrics({**_numbers(trial.figures), **asdict(usage), "seconds": seconds})
             mlflow.log_dict(trial.program.dump_state(), PROGRAM_ARTIFACT)
-            mlflow.log_dict({"demos": state.demos, "pool": state.pool}, "demos.json")
+            if isinstance(module, Prompted):
+                mlflow.log_dict(module.state().model_dump(include={"demos", "pool"}), "demos.json")
+            if not (trial.calls and trial.calls[0].prompt):
+                return  # a user's module may call no model
             # Every variant's first call is about the same input, so their prompts can be compared.
             prompt = trial.calls[0].prompt
             text = "\n".join(f"[{turn['role']}]\n{turn['content']}\n" for turn in prompt)
             mlflow.log_text(text, PROMPT_ARTIFACT)
             template = [*prompt[:-1], {"role": "user", "content": "{{inputs}}"}]
             version = mlflow.genai.register_prompt(
-                f"spin-{self.params['module']}-{variant.name}", template
+                re.sub(
+                    r"[^\w.-]+", "-", f"spin-{self.params['module']}-{variant.name}", flags=re.A
+                ),
+                template,
             )
             mlflow.MlflowClient().link_prompt_version_to_run(run.info.run_id, version)
             if self.traces:
@@ -123,7 +132,8 @@ def tracked(runs: Sequence[Run], options: Options, traces: bool = True) -> Itera
         "teacher": options.teacher and options.teacher.model,
         "risk": options.risk,
         "max_calls": options.budget,
-        "gate": options.gate,
+        "gate": bool(options.gate),
+        "call_price": options.call_price,
         "simulator": options.simulator_mode,
         "data_fingerprint": fingerprint(runs),
         "runs": len(runs),
@@ -131,7 +141,7 @@ def tracked(runs: Sequence[Run], options: Options, traces: bool = True) -> Itera
     }
     name = f"compile {options.module}" + " (synthetic data)" * synthetic
     with store_errors(), mlflow.start_run(run_name=name, tags={KIND_TAG: "compile"}) as run:
-        mlflow.log_params({**params, "optimizers": " ".join(options.optimizers)})
+        mlflow.log_params({**params, "optimizers": " ".join(options.variants) or GATE})
         yield Tracker(run.info.run_id, params, traces)
 
 

@@ -6,29 +6,27 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import dspy
 
-from spin_dspy.data.prefixes import clip, prefix_fields
-from spin_dspy.data.runs import Run
+from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
 from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.lm.capabilities import capabilities
-from spin_dspy.lm.exchange import BadReply
-from spin_dspy.lm.usage import Usage, active_meters, metered
-from spin_dspy.modules.critic import Critic, NoLogprobs
+from spin_dspy.lm.usage import Usage, metered
 from spin_dspy.modules.prompted import Demo, Prompted
 from spin_dspy.optimizers.budget import SEARCHING, allowance
 from spin_dspy.optimizers.calls import require_health
-from spin_dspy.optimizers.examples import prefix_examples
-from spin_dspy.optimizers.metrics import Grader, critic_metric, grade_critic, with_feedback
-from spin_dspy.optimizers.options import ZERO_SHOT, Options
-from spin_dspy.program import Spin
+from spin_dspy.optimizers.metrics import Grader, as_metric
+from spin_dspy.optimizers.options import Options
+from spin_dspy.scorers.critics import prompt_digest
 from spin_dspy.signatures.reflection import ImproveInstructions
 
 DEMOS = 4
 DEMO_COUNTS = {"max_bootstrapped_demos": 2, "max_labeled_demos": DEMOS}
 CANDIDATES = 3
+GIVEN = 40  # examples for an optimizer object, whose calls cannot be foreseen
 TRIES = 6  # examples that one round of bootstrapping may try
 
 logger = logging.getLogger(__name__)
@@ -38,8 +36,8 @@ logger = logging.getLogger(__name__)
 class TrainingSet:
     """What a module learns from. All of it comes from training scenarios."""
 
-    student: Prompted
-    teacher: Prompted
+    student: dspy.Module
+    teacher: dspy.Module
     examples: list[dspy.Example]  # in the order in which to use them
     pool: list[Demo]
     metric: Callable[..., float]
@@ -49,39 +47,9 @@ class TrainingSet:
 @dataclass(frozen=True)
 class Variant:
     name: str
-    module: Prompted
+    module: dspy.Module
     settings: dict[str, Any] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)  # of the optimizer itself
-
-
-def critic_variants(train: list[Run], spin: Spin, options: Options) -> list[Variant]:
-    """The paper's critic as it is, and ours as each optimizer tunes it."""
-    if not options.variants:
-        return []
-    logprobs = _gives_logprobs(train[0])
-    # Another model may lack log-probabilities.
-    teacher = Critic(logprobs=logprobs and not options.teacher)
-    examples = prefix_examples(train, spin.memory)
-    training = TrainingSet(
-        Critic(logprobs=logprobs), teacher, *examples, critic_metric, grade_critic
-    )
-    paper = Variant(ZERO_SHOT, Critic(paper=True, logprobs=logprobs))
-    return [
-        paper if name == ZERO_SHOT else build_variant(name, training, options)
-        for name in options.variants
-    ]
-
-
-def _gives_logprobs(run: Run) -> bool:
-    """One trial call. Some providers ignore the request for log-probabilities, some reject it."""
-    try:
-        Critic(logprobs=True)(**prefix_fields(run.query, run.steps, 1))
-    except (NoLogprobs, BadReply):
-        logger.info("The model gives no log-probabilities, so its stated confidence is used")
-        for meter in active_meters():
-            meter.bad_replies.clear()
-        return False
-    return True
 
 
 def build_variant(name: str, training: TrainingSet, options: Options) -> Variant:
@@ -90,34 +58,44 @@ def build_variant(name: str, training: TrainingSet, options: Options) -> Variant
     with metered(strict=True) as meter:
         try:
             with _quiet():
-                module, settings = _BUILDERS[name](training, options, calls)
+                build = _BUILDERS.get(name) or partial(_given, options.variants[name])
+                module, settings = build(training, options, calls)
         except SpinError:
             raise
         except Exception as error:  # DSPy reports too many errors as a bare Exception
             require_health(meter)
             raise ModelError(f"the {name} optimizer failed: {error}") from error
     require_health(meter)
-    if name in SEARCHING and module.state() == training.student.state():
+    if name in SEARCHING and prompt_digest(module) == prompt_digest(training.student):
         logger.warning("%s found nothing better than the prompt that it started from", name)
-    # Bootstrapped demos lose their scenario, by which they are kept out of its own prompts.
-    scenarios = {example.query: example.scenario for example in training.examples}
-    state = module.state()
-    state.demos = [{"scenario": scenarios.get(demo["query"]), **demo} for demo in state.demos]
-    return Variant(name, training.student.restored(state), settings, meter.usage)
+    if isinstance(module, Prompted):
+        # Bootstrapped demos lose their scenario, by which they are kept out of its own prompts.
+        scenarios = {clip(e.query, QUERY_CHARACTERS): e.scenario for e in training.examples}
+        state = module.state()
+        for demo in state.demos:
+            demo.setdefault("scenario", scenarios.get(clip(demo["query"], QUERY_CHARACTERS)))
+        restored = training.student.restored(state)
+        restored.predictor.lm = training.student.predictor.lm
+        module = restored
+    return Variant(name, module, settings, meter.usage)
 
 
-Built = tuple[Prompted, dict[str, Any]]
+Built = tuple[dspy.Module, dict[str, Any]]
 
 
 def _zero_shot(training: TrainingSet, options: Options, calls: int) -> Built:
     return training.student, {}
 
 
+def _given(optimizer: Any, training: TrainingSet, options: Options, calls: int) -> Built:
+    """The user's own optimizer, with its own metric and limits."""
+    return optimizer.compile(training.student.deepcopy(), trainset=training.examples[:GIVEN]), {}
+
+
 def _labeled(training: TrainingSet, options: Options, calls: int) -> Built:
     optimizer = dspy.LabeledFewShot(k=DEMOS)
-    return optimizer.compile(training.student, trainset=training.examples, sample=False), {
-        "k": DEMOS
-    }
+    module = optimizer.compile(training.student, trainset=training.examples, sample=False)
+    return module, {"k": DEMOS}
 
 
 def _nearest(training: TrainingSet, options: Options, calls: int) -> Built:
@@ -196,7 +174,7 @@ def _gepa(training: TrainingSet, options: Options, calls: int) -> Built:
     # GEPA looks at its limit only between rounds, and does not count the reflections.
     settings = {"max_metric_calls": int(0.8 * calls) - scored - 6}
     optimizer = dspy.GEPA(
-        with_feedback(training.grade),
+        as_metric(training.grade),
         reflection_lm=options.teacher or options.lm,
         instruction_proposer=_reflect,
         num_threads=_shared(training, options)["num_threads"],

@@ -48,3 +48,22 @@ class Critique(dspy.Signature):
     confidence: float | None = dspy.OutputField(default=None, desc="In can_answer_now, 0 to 1")
     status: Status | None = dspy.OutputField(default=None, desc="Of the query")
     rationale: Sentence = dspy.OutputField(default="", desc="One sentence")
+
+
+class FindGoals(dspy.Signature):
+    """Which steps does the query ask for? The others will be skipped.
+
+    A step is a goal if any part of the query, however it is worded, asks for its result or its
+    action. That includes a step that computes, filters, compares, ranks or recommends what is
+    asked. A step is no goal if it only repeats, checks, formats or summarises, is a fallback, or
+    does what nobody asked for or the query forbids.
+
+    The steps that a goal is shown to need are kept with it. If a goal uses the result of a step
+    that it is not shown to need, list that step too. When in doubt, list the step.
+    """
+
+    query: str = dspy.InputField()
+    steps: str = dspy.InputField(desc="One a line, with its number")
+    predictions: str = dspy.InputField(desc="What the steps are likely to return; may be empty")
+    rationale: Sentence = dspy.OutputField(default="", desc="One sentence")
+    goals: list[int] = dspy.OutputField(desc="Step numbers; at least one")

@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spin_dspy import metrics
     from spin_dspy.errors import InputError, ModelError, SpinError
     from spin_dspy.execution.attempt import idempotency_key
     from spin_dspy.execution.executor import execute
     from spin_dspy.execution.resuming import Happened
     from spin_dspy.loading import load
+    from spin_dspy.optimizers.api import SpinCompiler, compile
     from spin_dspy.plan.agents import Agent
     from spin_dspy.plan.mend import mend
     from spin_dspy.plan.problems import InvalidPlan
@@ -24,12 +26,15 @@ __all__ = [
     "ModelError",
     "Plan",
     "Spin",
+    "SpinCompiler",
     "SpinError",
     "Step",
+    "compile",
     "execute",
     "idempotency_key",
     "load",
     "mend",
+    "metrics",
     "validate",
 ]
 
@@ -42,8 +47,10 @@ _HOMES = {
     "ModelError": "errors",
     "Plan": "plan.steps",
     "Spin": "program",
+    "SpinCompiler": "optimizers.api",
     "SpinError": "errors",
     "Step": "plan.steps",
+    "compile": "optimizers.api",
     "execute": "execution.executor",
     "idempotency_key": "execution.attempt",
     "load": "loading",
@@ -53,6 +60,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module(f"{__name__}.metrics")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from spin_dspy.errors import InputError, without_login
 EXPERIMENT = "spin-dspy"
 PROGRAM_ARTIFACT = "spin.json"
 PROMPT_ARTIFACT = "prompt.txt"
+PROMPT_SCHEME = "prompts:/"
 KIND_TAG = "spin.kind"  # compile or variant
 DEFAULT_DATABASE = Path("mlflow.db")
 
@@ -74,6 +75,19 @@ def open_tracking(experiment: str = EXPERIMENT) -> None:
 
     with store_errors():
         mlflow.set_experiment(experiment)
+
+
+def load_instructions(uri: str) -> str:
+    """The text of a prompt in the registry; of a chat prompt, its system message."""
+    connect(must_exist=True)
+    import mlflow
+
+    with store_errors():
+        template = mlflow.genai.load_prompt(uri).template
+    if isinstance(template, str):
+        return template
+    system = [turn for turn in template if turn["role"] == "system"] or template
+    return "\n\n".join(str(turn["content"]) for turn in system)
 
 
 def download_program(uri: str, folder: Path) -> Path:

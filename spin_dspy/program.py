@@ -5,9 +5,9 @@ import copy
 import json
 import logging
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,6 +22,7 @@ from spin_dspy.lm.identity import ModelSource
 from spin_dspy.lm.models import using
 from spin_dspy.memory.store import Memory
 from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.plan_critic import PlanCritic
 from spin_dspy.modules.planner import Planner, Repair
 from spin_dspy.modules.repairs import Repairs
 from spin_dspy.modules.settings import Settings
@@ -32,13 +33,22 @@ from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.program_inputs import OutputsLike, PlanLike, as_records, as_steps, check_call
 from spin_dspy.result import Result
-from spin_dspy.saving import Origin, parse_program, read_program, restore, snapshot
+from spin_dspy.saving import Origin, WholeProgram, parse_program, read_program, restore, snapshot
 from spin_dspy.scorers.cascade import Cascade, Rule
-from spin_dspy.scorers.critics import PrefixScorer, Simulation
+from spin_dspy.scorers.critics import (
+    OWN_WORD,
+    PlanScorer,
+    PrefixScorer,
+    Simulation,
+    judges_prefixes,
+    prompt_digest,
+)
 from spin_dspy.scorers.linear.band import BandScorer
 from spin_dspy.scorers.linear.outputs import OutputGate, OutputScorer
 from spin_dspy.scorers.outputs import CheckedOutputs
 from spin_dspy.selection import Outputs, Scorer, Scores, Selection, Verdict, protected_steps, select
+
+PROMPT_CHANGED = "the critic has changed since it was calibrated, so the risk may not hold"
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +71,7 @@ class Spin(dspy.Module):
         self.output_gate: OutputGate | None = None
         self.rule = Rule()  # who decides, and at what threshold
         self.origin = Origin()
+        self.report: dict[str, Any] | None = None  # the comparison; not saved
         self.agents = as_agents(None)
         self.settings = Settings()
         self.models = ModelSource(lm)
@@ -87,42 +98,67 @@ class Spin(dspy.Module):
     def cut(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Selection:
         """Score each step of a valid plan, and keep those that reach the threshold."""
         rule = self.rule_in_force()
-        if self.settings.criticise:
+        if (rule.decider == "gate" and self.settings.criticise) or self.asks_critic():
             scores = self._scorer(rule, on_outputs=bool(outputs))(query, steps, outputs)
         else:
-            scores = Scores([1.0] * len(steps), "critic", verdicts=[])
+            scores = Scores([1.0] * len(steps), "gate", "nothing is cut", verdicts=[])
         return select(steps, scores, rule.threshold, self.settings.never_skip)
 
     def rule_in_force(self) -> Rule:
-        """A threshold that was calibrated behind a gate says nothing of the critic alone."""
-        return Rule() if self.gate and not self.settings.use_gate else self.rule
+        """The rule as compiled, unless a setting or the lack of a capable model overrides it."""
+        wish = self.settings.ask_critic
+        if self.gate is None:
+            return self.rule
+        if not self.settings.use_gate:
+            return Rule()  # a threshold that was set behind a gate says nothing of the critic alone
+        if wish == "never" or not self._critic_can_judge():
+            return self.rule.gate_alone()
+        return Rule() if wish == "always" and self.rule.decider != "critic" else self.rule
 
     def _scorer(self, rule: Rule, on_outputs: bool) -> Scorer:
+        """The gate, the critic, or the gate first and the critic where the gate is unsure."""
         gate = None if rule.decider == "critic" else self.gate
-        critic = PrefixScorer(self.critic, Simulation(self.simulator, self.memory, self.settings))
-        scorer: Scorer
         if gate and self.output_gate and on_outputs:
             return OutputScorer(gate, self.output_gate)
-        if rule.version1 and rule.decider != "gate":
-            scorer = BandScorer(rule.version1, gate, critic)
-        elif gate is None:
-            scorer = replace(critic, threshold=rule.threshold)
-        else:
-            scorer = gate if rule.decider == "gate" else Cascade(gate, critic, rule.low, rule.high)
-        return CheckedOutputs(scorer)
+        if gate and rule.decider == "gate":
+            return CheckedOutputs(gate)
+        if rule.version1:
+            return CheckedOutputs(BandScorer(rule.version1, gate, self._prefix_critic()))
+        critic: Scorer = PlanScorer(self.critic, self._simulation())
+        if judges_prefixes(self.critic) or not self._critic_can_judge():
+            critic = self._prefix_critic(OWN_WORD if gate else rule.threshold)
+        return CheckedOutputs(Cascade(gate, critic, rule.low, rule.high) if gate else critic)
+
+    def _prefix_critic(self, threshold: float = OWN_WORD) -> PrefixScorer:
+        critic = self.critic if judges_prefixes(self.critic) else Critic(paper=True)
+        return PrefixScorer(critic, self._simulation(), threshold)
+
+    def _simulation(self) -> Simulation:
+        settings = self.settings
+        if self.gate and not settings.use_gate and not self.memory:
+            settings = settings.changed(stand_in=False)  # there is nothing to stand in from
+        return Simulation(self.simulator, self.memory, settings)
+
+    def _critic_can_judge(self) -> bool:
+        """Our plan critic needs a capable model, unless a compile has measured it on another."""
+        if self.origin.variant or not isinstance(self.critic, PlanCritic):
+            return True
+        lm = self.critic.predictor.lm or self.models.resolve(self.origin.model)
+        return capabilities(lm).reliable
 
     def _replans(self, own_plan: bool) -> bool:
         if self.settings.replan is not None:
             return self.settings.replan and self.settings.criticise
-        # Don't replan a user's draft behind a gate: it costs model calls.
+        # It costs model calls, which a gate and the plan critic are there to save.
         wanted = own_plan or self.rule_in_force().decider == "critic"
-        return wanted and self.asks_critic() and capabilities().reliable
+        by_prefix = judges_prefixes(self.critic) and capabilities().reliable
+        return wanted and by_prefix and self.asks_critic()
 
     def _replan(
         self, query: str, first: Plan, first_cut: Selection, repairs: Repairs
     ) -> tuple[Plan, Selection]:
         """Rewrite the plan until the critic accepts it. If it never does, the first plan stands."""
-        critic = PrefixScorer(self.critic, Simulation(self.simulator, self.memory, self.settings))
+        critic = self._prefix_critic()
         plan, selection = first, first_cut
         while selection.scores.by != "failure":
             if len(selection.needed) < len(plan.steps):
@@ -146,11 +182,11 @@ class Spin(dspy.Module):
     def _shadowed(self, query: str, plan: Plan, selection: Selection) -> bool:
         # Not the global generator, which optimizers and users seed.
         if shadowed := random.SystemRandom().random() < self.settings.shadow:
-            log_shadow(Path(self.settings.shadow_log), query, plan.steps, max(selection.needed))
+            log_shadow(Path(self.settings.shadow_log), query, plan.steps, selection.kept)
         return shadowed
 
     async def aforward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
-        return await asyncio.to_thread(self.forward, query, draft, agents)
+        return await asyncio.to_thread(type(self).forward, self, query, draft, agents)
 
     # Deciding on real outputs
 
@@ -201,7 +237,10 @@ class Spin(dspy.Module):
         return program
 
     def asks_critic(self) -> bool:
-        return self.settings.criticise and self.rule_in_force().decider != "gate"
+        rule, settings = self.rule_in_force(), self.settings
+        wanted = settings.criticise and settings.ask_critic != "never"
+        # At a threshold of 0 no answer could change a cut.
+        return wanted and rule.decider != "gate" and bool(rule.threshold or rule.version1)
 
     @contextmanager
     def model(self) -> Iterator[None]:
@@ -209,10 +248,16 @@ class Spin(dspy.Module):
         lm = self.models.resolve(self.origin.model)
         if self.rule.risk and self.asks_critic():
             self.models.warn_if_other(lm, self.origin.model)
+            if self.rule.prompt not in (None, prompt_digest(self.critic)):
+                warnings.warn(PROMPT_CHANGED, stacklevel=3)
         with using(lm):
             yield
 
-    def save(self, path: str | Path) -> None:
+    def save(self, path: str | Path, save_program: bool = False, **options: Any) -> None:
+        """Write one JSON file; or, with `save_program`, DSPy's pickle for `dspy.load`."""
+        if save_program:
+            super().save(path, save_program=True, **options)
+            return
         write_text(Path(path), json.dumps(self.dump_state(), separators=(",", ":")) + "\n")
 
     def load(self, path: str | Path, memory: str | None = None) -> None:
@@ -223,6 +268,13 @@ class Spin(dspy.Module):
 
     def load_state(self, state: dict[str, Any], **_: Any) -> None:
         restore(self, parse_program(state, "the program's state"))
+
+    def named_parameters(self) -> list[tuple[str, Any]]:
+        """A module that holds this one saves only parameters, so the whole program is one."""
+        return [("program", WholeProgram(self)), *super().named_parameters()]
+
+    # DSPy leaves a module that an optimizer has marked as compiled out of its parent's file.
+    _compiled = property(lambda self: False, lambda self, value: None)
 
     def _team(self, agents: Agents | None) -> list[Agent]:
         return self.agents if agents is None else as_agents(agents)

@@ -4,9 +4,12 @@ import json
 import logging
 import math
 import os
+import sys
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import dspy
+from dspy.predict.parameter import Parameter
 from pydantic import BaseModel, ValidationError
 
 from spin_dspy.errors import InputError, first_fault
@@ -14,6 +17,7 @@ from spin_dspy.files import MEGABYTE, read_text
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.memory.store import EmbeddedMemory, LoggedStep, Memory, open_memory
 from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.plan_critic import PlanCritic
 from spin_dspy.modules.planner import Planner, Repair
 from spin_dspy.modules.prompted import Prompted, PromptState
 from spin_dspy.modules.settings import Settings
@@ -21,6 +25,7 @@ from spin_dspy.modules.simulator import Simulator
 from spin_dspy.modules.starter import starter_planner
 from spin_dspy.plan.agents import Agent
 from spin_dspy.scorers.cascade import Decider, Rule
+from spin_dspy.scorers.general import GeneralGate
 from spin_dspy.scorers.linear.band import Band
 from spin_dspy.scorers.linear.gate import Gate
 from spin_dspy.scorers.linear.outputs import OutputGate
@@ -44,6 +49,14 @@ class Origin(BaseModel):
     memory_name: str | None = None  # set where the memory is in Postgres
 
 
+class OwnCritic(BaseModel):
+    """A user's module. The file holds its state and its name, and never its code."""
+
+    module: str
+    name: str
+    state: dict[str, Any]
+
+
 class ProgramFile(BaseModel):
     format: Literal["spin-program"] = "spin-program"
     version: int = VERSION
@@ -53,11 +66,12 @@ class ProgramFile(BaseModel):
     planner: PromptState | None  # None: the starter planner
     repair: PromptState
     simulator: PromptState
-    critic: PromptState
+    critic: PromptState | OwnCritic
+    plan_critic: bool = False
     paper_critic: bool
     logprobs: bool
     rule: Rule
-    gate: Gate | None
+    gate: GeneralGate | Gate | None
     output_gate: OutputGate | None
     memory: list[LoggedStep]
 
@@ -88,6 +102,7 @@ def _upgraded(state: dict[str, Any]) -> dict[str, Any]:
         asks = band.low < band.threshold <= band.high
         decider: Decider = "critic" if not state.get("gate") else "cascade" if asks else "gate"
         rule = Rule(decider=decider, threshold=threshold, risk=band.risk, version1=band)
+        rule = rule.model_copy(update={"gate_threshold": max(1 - band.high, 0) * asks})
     return {**state, "version": VERSION, "rule": rule}
 
 
@@ -101,7 +116,7 @@ def read_program(path: Path) -> ProgramFile:
 
 
 def snapshot(spin: Any) -> ProgramFile:
-    planner = spin.planner.state()
+    planner, critic = spin.planner.state(), spin.critic
     return ProgramFile(
         origin=spin.origin,
         # Where the shadow log goes is a matter of the machine.
@@ -110,9 +125,10 @@ def snapshot(spin: Any) -> ProgramFile:
         planner=None if planner == starter_planner().state() else planner,
         repair=spin.repair.state(),
         simulator=spin.simulator.state(),
-        critic=spin.critic.state(),
-        paper_critic=spin.critic.paper,
-        logprobs=spin.critic.logprobs,
+        critic=_critic_state(critic),
+        plan_critic=type(critic) is PlanCritic,
+        paper_critic=type(critic) is Critic and critic.paper,
+        logprobs=type(critic) is Critic and critic.logprobs,
         rule=spin.rule,
         gate=spin.gate,
         output_gate=spin.output_gate,
@@ -122,6 +138,7 @@ def snapshot(spin: Any) -> ProgramFile:
 
 def restore(spin: Any, saved: ProgramFile, memory_url: str | None = None) -> None:
     """Every part is built before any is set, so a load that fails changes nothing."""
+    gate, rule = _on_these_weights(saved)
     vars(spin).update(
         origin=saved.origin,
         settings=saved.settings,
@@ -129,12 +146,67 @@ def restore(spin: Any, saved: ProgramFile, memory_url: str | None = None) -> Non
         planner=_restored(Planner(), saved.planner) if saved.planner else starter_planner(),
         repair=_restored(Repair(), saved.repair),
         simulator=_restored(Simulator(), saved.simulator),
-        critic=_restored(Critic(saved.paper_critic, saved.logprobs), saved.critic),
-        rule=saved.rule,
-        gate=saved.gate,
+        critic=_critic(saved, spin.critic),
+        rule=rule,
+        gate=gate,
         output_gate=saved.output_gate,
         memory=_memory(saved, memory_url or os.environ.get(MEMORY_VARIABLE)),
     )
+
+
+class WholeProgram(Parameter):
+    """Puts all of a `Spin` into the saved state of a DSPy module that holds it."""
+
+    def __init__(self, spin: Any) -> None:
+        self.dump_state, self.load_state = spin.dump_state, spin.load_state
+
+    def reset(self) -> None:
+        """Optimizers reset demos before they add theirs. The gate and the settings stay."""
+
+
+def _critic_state(critic: dspy.Module) -> PromptState | OwnCritic:
+    if (kind := type(critic)) in (Critic, PlanCritic):
+        return critic.state()
+    return OwnCritic(module=kind.__module__, name=kind.__qualname__, state=critic.dump_state())
+
+
+def _critic(saved: ProgramFile, present: dspy.Module) -> dspy.Module:
+    """A user's own comes from `present`, or from its class if that is imported already."""
+    if isinstance(own := saved.critic, PromptState):
+        stock = PlanCritic() if saved.plan_critic else Critic(saved.paper_critic, saved.logprobs)
+        return _restored(stock, own)
+    kind = getattr(sys.modules.get(own.module), own.name, None)
+    try:
+        if type(present).__qualname__ == own.name:
+            critic = present.deepcopy()
+        elif isinstance(kind, type) and issubclass(kind, dspy.Module):
+            critic = kind()
+        else:
+            raise TypeError("its class is not imported")
+        critic.load_state(own.state)
+    except (TypeError, KeyError) as error:
+        raise InputError(
+            f"this program's critic is your own {own.name}, and cannot be built ({error}). Pass "
+            "one: spin_dspy.load(path, critic=...), or --critic FILE.py"
+        ) from error
+    return critic
+
+
+def _on_these_weights(saved: ProgramFile) -> tuple[GeneralGate | Gate | None, Rule]:
+    """A threshold and an adaptation mean nothing on other weights than they were fitted to."""
+    gate = saved.gate
+    if not isinstance(gate, GeneralGate) or gate.fingerprint == gate.encoder.fingerprint:
+        return gate, saved.rule
+    logger.warning(
+        "This program was calibrated on other gate weights (%s) than this release has, so the gate "
+        "decides at its shipped threshold and promises no risk. Compile again.",
+        gate.fingerprint,
+    )
+    shipped = GeneralGate.of()
+    threshold = shipped.encoder.threshold
+    if saved.rule.decider == "critic":
+        return shipped, saved.rule.model_copy(update={"gate_threshold": threshold})
+    return shipped, Rule(decider="gate", threshold=threshold)
 
 
 def _memory(saved: ProgramFile, url: str | None) -> Memory | None:
@@ -148,9 +220,10 @@ def _memory(saved: ProgramFile, url: str | None) -> Memory | None:
 
 
 def _restored(module: Module, state: PromptState) -> Module:
+    module = module.restored(state)
     if state.signature != module.fingerprint():
         logger.warning(
             "The %s's fields have changed since this program was compiled; compile it again.",
             type(module).__name__.lower(),
         )
-    return module.restored(state)
+    return module

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from spin_dspy.data.runs import StepRecord
+from spin_dspy.plan.graph import prerequisites
 from spin_dspy.plan.steps import Step
 
 Judge = Literal["gate", "critic", "unfamiliar", "failure"]
@@ -109,12 +110,12 @@ class Selection:
 
 
 def lift(steps: Sequence[Step], needed: Sequence[float]) -> dict[int, float]:
-    """Raise each step's score to the highest among the steps that depend on it."""
+    """Raise each step's score to the highest among the steps that depend on it or refer to it."""
     lifted = {step.number: score for step, score in zip(steps, needed, strict=True)}
     lifted[max(lifted, key=lifted.__getitem__)] = 1.0  # a plan is never emptied
-    for step in reversed(steps):
-        for earlier in lifted.keys() & step.depends_on:
-            lifted[earlier] = max(lifted[earlier], lifted[step.number])
+    for number, earlier_steps in reversed(prerequisites(steps).items()):
+        for earlier in earlier_steps:
+            lifted[earlier] = max(lifted[earlier], lifted[number])
     return lifted
 
 

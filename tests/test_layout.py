@@ -9,7 +9,7 @@ import networkx as nx
 ROOT = Path(__file__).resolve().parents[1]
 # From the top down. A file may import from its own row, and from the rows below.
 LAYERS = [
-    {"__main__"},
+    {"__main__", "metrics"},
     {"cli"},
     {"optimizers", "analysis", "integrations"},
     None,  # the program, and any other file directly in spin_dspy/

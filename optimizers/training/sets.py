@@ -117,7 +117,7 @@ def case_of(run: Run, source: str) -> Case:
 
 
 def _logged(runs: Sequence[Run], source: str, labels: Path) -> Iterator[Case]:
-    """Runs that cover their query, with `needed` where it was labelled, else the covering prefix."""
+    """Runs that cover their query, with `needed` if it was labelled, else the covering prefix."""
     by_name = {"/".join(run.name.split("/")[-2:]): run for run in runs}
     finer = {row["run"]: row for row in _rows(labels.with_name("goals.jsonl"))}
     for row in _rows(labels):

@@ -14,10 +14,12 @@ from spin_dspy.cli.options import (
     model_from,
     runs_from,
 )
-from spin_dspy.cli.output import note, percent, print_json, print_table, say
+from spin_dspy.cli.output import percent, print_json, print_table, say
+from spin_dspy.cli.own_critic import critic_in
 from spin_dspy.errors import InputError
-from spin_dspy.files import require_writable
+from spin_dspy.mlflow_store import PROMPT_SCHEME
 from spin_dspy.optimizers.options import (
+    DEFAULT_CALL_PRICE,
     DEFAULT_CALLS,
     DEFAULT_OPTIMIZERS,
     DEFAULT_RISK,
@@ -58,6 +60,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the budget (default: {DEFAULT_CALLS} for the critic, else {DEFAULT_WRITING_CALLS})",
     )
+    add(
+        "--critic",
+        action="append",
+        default=[],
+        metavar="NAME=FILE_OR_URI",
+        help="a critic of your own: a file of instructions, prompts:/NAME/VERSION, or a .py file "
+        "that sets `critic` to a DSPy module; may be repeated",
+    )
+    add(
+        "--call-price",
+        type=at_least(float, 0),
+        default=DEFAULT_CALL_PRICE,
+        metavar="STEPS",
+        help=f"what one model call costs, in steps (default: {DEFAULT_CALL_PRICE})",
+    )
+    add("--gate", type=Path, metavar="FOLDER", help="start from weights that `train` wrote")
     add("--dry-run", action="store_true", help="estimate calls and tokens, and stop")
     add("--no-gate", action="store_true", help="compile a pure DSPy program")
     add("--teacher", metavar="MODEL", help="a stronger model for bootstrap, mipro and gepa")
@@ -79,7 +97,10 @@ def run(arguments: argparse.Namespace) -> int:
     runs, options = runs_from(arguments), _options(arguments)
     if arguments.dry_run:
         return _dry_run(runs, options, arguments.json)
-    summary = compile_and_track(runs, options, arguments)
+    from spin_dspy.optimizers.api import compile_and_track
+
+    summary = compile_and_track(runs, options, arguments.out, traces=not arguments.no_traces).report
+    assert summary is not None
     if arguments.json:
         print_json(summary)
     else:
@@ -99,17 +120,33 @@ def _options(arguments: argparse.Namespace) -> Options:
         teacher=arguments.teacher
         and choose_model(arguments.teacher, teacher_base, True, arguments.timeout),
         module=arguments.module,
-        optimizers=tuple(arguments.optimizer or DEFAULT_OPTIMIZERS),
+        optimizers=arguments.optimizer and tuple(arguments.optimizer),
+        critics=_critics(arguments.critic),
+        call_price=arguments.call_price,
+        baseline=arguments.baseline and load(arguments.baseline, memory=arguments.memory),
         risk=arguments.risk,
         max_calls=arguments.max_calls,
         threads=arguments.threads,
-        gate=not arguments.no_gate,
+        gate=not arguments.no_gate and (arguments.gate or True),
         simulator=arguments.simulator,
         memory=arguments.memory,
         base=arguments.base and load(arguments.base, memory=arguments.memory),
         hold_out=not arguments.fit_all,
         never_skip=tuple(arguments.never_skip or ()),
     )
+
+
+def _critics(given: list[str]) -> dict[str, Any]:
+    critics: dict[str, Any] = {}
+    for each in given:
+        name, _, source = each.partition("=")
+        if not name or not source or name in critics:
+            raise InputError(f"--critic {each!r}: write NAME=FILE_OR_URI, with each name once")
+        if source.endswith(".py"):
+            critics[name] = critic_in(Path(source))
+        else:
+            critics[name] = source if source.startswith(PROMPT_SCHEME) else Path(source)
+    return critics
 
 
 def _dry_run(runs: "list[Run]", options: Options, as_json: bool) -> int:
@@ -125,32 +162,6 @@ def _dry_run(runs: "list[Run]", options: Options, as_json: bool) -> int:
             f"Second tries may add calls, up to the budget of {options.budget:,}."
         )
     return 0
-
-
-def compile_and_track(
-    runs: "list[Run]", options: Options, arguments: argparse.Namespace
-) -> dict[str, Any]:
-    from spin_dspy.loading import load
-    from spin_dspy.optimizers.evaluation import against_baseline
-    from spin_dspy.optimizers.jobs import compile_program, estimate
-    from spin_dspy.optimizers.tracking import tracked
-
-    # All that can be refused is refused before a call is paid for.
-    require_writable(arguments.out)
-    if arguments.baseline and (options.module != "critic" or not options.hold_out):
-        raise InputError("--baseline compares cuts on test scenarios: drop --module and --fit-all")
-    baseline = arguments.baseline and load(arguments.baseline, memory=options.memory)
-    if calls := estimate(runs, options).calls:
-        note(f"Compiling the {options.module} with at most {calls:,} calls to {options.lm.model}")
-    with tracked(runs, options, traces=not arguments.no_traces) as tracker:
-        compiled = compile_program(runs, options)
-        compiled.program.save(arguments.out)
-        note(f"Wrote {arguments.out}. Logging to MLflow")
-        if baseline and compiled.cuts:
-            compiled.baseline = against_baseline(compiled.cuts, baseline, options.threads)
-        registered = tracker.log(compiled)
-    where = {"program": str(arguments.out), "run_id": tracker.run_id, "registered": registered}
-    return {"module": options.module, **compiled.summary(), **where}
 
 
 def print_summary(summary: dict[str, Any]) -> None:
@@ -177,20 +188,12 @@ def print_summary(summary: dict[str, Any]) -> None:
         f"{summary['scenarios']['test']} scenarios{synthetic})",
         summary["table"],
     )
-    say(f"\nChosen: {summary['chosen']}. {_rule_text(summary)}".rstrip())
+    if summary["dropped"]:
+        say(f"\nDropped early, as clearly losing: {', '.join(summary['dropped'])}.")
     usage = summary["usage"]
     say(
-        f"{usage['calls']:,} model calls ({usage['cached_calls']:,} from the cache), "
+        f"\n{usage['calls']:,} model calls ({usage['cached_calls']:,} from the cache), "
         f"{usage['tokens_sent'] + usage['tokens_received']:,} tokens, {summary['seconds']:.0f} s."
     )
     say(f"Saved as {summary['program']}, and in MLflow as {summary['registered']}.")
-
-
-def _rule_text(summary: dict[str, Any]) -> str:
-    if summary["module"] != "critic":
-        return ""
-    rule = summary["rule"]
-    text = f"At risk {rule['risk']:g}, "
-    if not rule["threshold"]:
-        return text + "no stop is safe, so this program keeps every step."
-    return text + f"the {rule['decider']} decides, with a threshold of {rule['threshold']:.3f}."
+    say("\n".join(filter(None, (summary["promise"], summary["decision"]))))

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from pathlib import Path
 
 from spin_dspy.cli.evidence_view import print_evidence, print_rows
 from spin_dspy.cli.options import (
@@ -12,10 +13,14 @@ from spin_dspy.cli.options import (
     runs_from,
 )
 from spin_dspy.cli.output import note, print_json
+from spin_dspy.cli.own_critic import critic_in
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", metavar="PROGRAM", help="a file, runs:/ID or models:/NAME@ALIAS")
+    parser.add_argument(
+        "--critic", type=Path, metavar="FILE", help="the .py of your own critic, if it has one"
+    )
     add_log_arguments(parser)
     add_model_arguments(parser)
     add_threads_argument(parser)
@@ -25,7 +30,11 @@ def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.loading import load
     from spin_dspy.optimizers.evaluation import cut_runs, gather, labelled_runs, uncut, unseen_by
 
-    spin = load(arguments.program, model_from(arguments))
+    spin = load(
+        arguments.program,
+        model_from(arguments),
+        critic=arguments.critic and critic_in(arguments.critic),
+    )
     labelled = labelled_runs(runs_from(arguments))
     runs = uncut(labelled)
     if len(runs) < len(labelled):

@@ -23,7 +23,7 @@ def plain(text: str) -> str:
 
 def say(text: str = "") -> None:
     """Print a result."""
-    print(plain(text))
+    print(plain(text), flush=True)
 
 
 def note(text: str) -> None:

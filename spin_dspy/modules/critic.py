@@ -68,7 +68,7 @@ class Critic(Prompted):
         needed += ["confidence"] * (not self.logprobs)
         needed += ["status", "rationale"] * (not dspy.settings.get("spin_brief"))
         config = {
-            "needed_fields": [name for name in self.predict.signature.fields if name in needed],
+            "needed_fields": [name for name in self.predictor.signature.fields if name in needed],
             **(LOGPROB_OPTIONS if self.logprobs else {}),
         }
         reply = self.predict(demos=self.demos_for(inputs, scenario), config=config, **inputs)

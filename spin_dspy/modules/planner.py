@@ -1,7 +1,6 @@
 """The planner, and the repair module that rewrites its faulty plans."""
 
 import re
-from collections.abc import Sequence
 
 import dspy
 
@@ -9,7 +8,7 @@ from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.modules.catalogue import describe
 from spin_dspy.modules.prompted import Demo, Prompted
-from spin_dspy.plan.agents import Agent, Agents, as_agents
+from spin_dspy.plan.agents import Agents, as_agents
 from spin_dspy.signatures.planning import PLAN_FORMAT, RepairPlan, WritePlan
 
 _DEMO_AGENT = re.compile(r"^#Agent\d+: (.+)$", re.MULTILINE)
@@ -27,7 +26,7 @@ class PlanWriter(Prompted):
             scenario,
             lambda demo: "plan" in demo and set(_DEMO_AGENT.findall(demo["plan"])) <= names,
         )
-        signature, listed = self.predict.signature, describe(agents, inputs["query"])
+        signature, listed = self.predictor.signature, describe(agents, inputs["query"])
         if pattern := capabilities().plan_pattern:
             # The agents go in once, ahead of the demos, where the prompt's prefix is reused.
             signature = signature.with_instructions(

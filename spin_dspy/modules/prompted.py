@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from spin_dspy.lm.embeddings import embed
+from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.lm.models import using
 
 Demo = dict[str, Any]
@@ -24,6 +25,8 @@ class PromptState(BaseModel):
     signature: str  # a fingerprint of the fields
     demos: list[Demo] = []
     pool: list[Demo] = []
+    reasons: bool = False  # the predictor is a ChainOfThought
+    model: ModelIdentity | None = None  # its own, from `set_lm`
 
 
 class DemoPool:
@@ -68,6 +71,20 @@ class Prompted(dspy.Module):
         with using(self.predictors()[0].lm):
             return await asyncio.to_thread(type(self).forward, self, *arguments, **keywords)
 
+    @property
+    def predictor(self) -> dspy.Predict:
+        """`predict` itself, or the one inside if the user has made it a `ChainOfThought`."""
+        return self.predict.predictors()[0]
+
+    @property
+    def instructions(self) -> str:
+        return self.predictor.signature.instructions
+
+    def with_instructions(self, instructions: str) -> Self:
+        module = self.deepcopy()
+        module.predictor.signature = module.predictor.signature.with_instructions(instructions)
+        return module
+
     @classmethod
     def locate(cls, demos: Sequence[Demo]) -> np.ndarray:
         """A point for each demo, such that like cases lie close."""
@@ -87,31 +104,43 @@ class Prompted(dspy.Module):
         def allowed(demo: Demo) -> bool:
             return (scenario is None or demo.get("scenario") != scenario) and fits(demo)
 
-        if self.pool:
-            return self.pool.nearest(inputs, self.NEIGHBOURS, allowed)
-        return [demo for demo in map(self._saved, self.predict.demos) if allowed(demo)]
+        fixed = [demo for demo in self._fixed_demos() if allowed(demo)]
+        return fixed or (self.pool.nearest(inputs, self.NEIGHBOURS, allowed) if self.pool else [])
 
     def state(self) -> PromptState:
         return PromptState(
-            instructions=self.predict.signature.instructions,
+            instructions=self.instructions,
             signature=self.fingerprint(),
-            demos=[self._saved(demo) for demo in self.predict.demos],
+            demos=self._fixed_demos(),
             pool=self.pool.demos if self.pool else [],
+            reasons=isinstance(self.predict, dspy.ChainOfThought),
+            model=self.predictor.lm and ModelIdentity.of(self.predictor.lm),
         )
 
     def restored(self, state: PromptState) -> Self:
-        module = self.with_pool(state.pool)
-        module.predict.signature = module.predict.signature.with_instructions(state.instructions)
-        module.predict.demos = [dspy.Example(**demo) for demo in state.demos]
+        module = self.with_pool(state.pool).with_instructions(state.instructions)
+        if state.reasons and not isinstance(module.predict, dspy.ChainOfThought):
+            module.predict = dspy.ChainOfThought(module.predictor.signature)
+        module.predictor.demos = [dspy.Example(**demo) for demo in state.demos]
+        module.predictor.lm = state.model and state.model.connect()
         return module
 
+    def _fixed_demos(self) -> list[Demo]:
+        """Those that show an answer: tuning a program gives every module its examples."""
+        outputs = self.predictor.signature.output_fields
+        return [demo for demo in map(self._saved, self.predictor.demos) if demo.keys() & outputs]
+
     def fingerprint(self) -> str:
-        fields = self.predict.signature.fields.items()
+        fields = self.predictor.signature.fields.items()
         described = [(name, field.json_schema_extra["desc"]) for name, field in fields]
         return hashlib.sha256(repr(described).encode()).hexdigest()[:12]
 
     def _saved(self, demo: Any) -> Demo:
         """Bootstrapping leaves log-probabilities and bookkeeping in its demos."""
         # The agents are those of each call, not of the demo's.
-        names = [*(name for name in self.predict.signature.fields if name != "agents"), "scenario"]
-        return {name: demo[name] for name in names if demo.get(name) is not None}
+        names = [
+            *(name for name in self.predictor.signature.fields if name != "agents"),
+            "scenario",
+        ]
+        saved = {name: demo[name] for name in names if demo.get(name) is not None}
+        return saved | {name: str(saved[name]) for name in saved.keys() & {"reasoning"}}

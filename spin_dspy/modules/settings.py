@@ -1,7 +1,7 @@
 """What a program does, apart from what it learned. Each ablation is a setting."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -16,6 +16,7 @@ class Settings(BaseModel):
     use_memory: bool = True
     criticise: bool = True  # without it, no plan is cut
     use_gate: bool = True
+    ask_critic: Literal["unsure", "always", "never"] = "unsure"  # in a program with a gate
     repairs: int = Field(default=3, ge=0)  # shared by faulty and insufficient plans
     replan: bool | None = None  # None: where a capable critic is being asked anyway
     never_skip: list[str] = []

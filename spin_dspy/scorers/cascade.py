@@ -24,7 +24,18 @@ class Rule(BaseModel):
     risk: float | None = None  # what the threshold was calibrated for
     low: float = 0.0  # the cascade's band of gate scores
     high: float = 0.0
+    gate_threshold: float = Field(default=0.0, ge=0, le=1)  # for when the critic is not asked
+    prompt: str | None = None  # a digest of the critic's prompt when it was calibrated
     version1: Band | None = None  # how a version 1 program weighs its critic's answers
+
+    def at(self, threshold: float, risk: float | None = None) -> "Rule":
+        return self.model_copy(update={"threshold": threshold, "risk": risk})
+
+    def cascade(self, low: float, high: float) -> "Rule":
+        return self.model_copy(update={"decider": "cascade", "low": low, "high": high})
+
+    def gate_alone(self) -> "Rule":
+        return self if self.decider == "gate" else Rule(decider="gate").at(self.gate_threshold)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,22 @@
-"""The DSPy critic as a scorer."""
+"""The DSPy critics as scorers: one call for a whole plan, or the paper's loop over prefixes."""
 
+import hashlib
 import logging
+import threading
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import dspy
+from cachetools import LRUCache
+from pydantic import TypeAdapter, ValidationError
 
-from spin_dspy.data.prefixes import clip, prefix_fields
+from spin_dspy.data.prefixes import as_planned, clip, prefix_fields
 from spin_dspy.errors import ModelError
 from spin_dspy.memory.store import Memory
+from spin_dspy.modules.critic import Critic
 from spin_dspy.modules.misses import finished_prefix
+from spin_dspy.modules.plan_critic import PlanCritic
 from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import list_similar, nearest_outcome, recall
 from spin_dspy.plan.steps import Step
@@ -21,6 +27,24 @@ TIE_BREAK = 1e-4
 REAL_OUTPUT_CHARACTERS = 1500
 
 logger = logging.getLogger(__name__)
+
+_GOALS = TypeAdapter(list[int])
+# A run asks after every step whether it can stop, and a plan's goals do not change meanwhile.
+_recent_plans: LRUCache[tuple[dspy.Module, str], Scores] = LRUCache(maxsize=1024)
+_lock = threading.Lock()
+
+
+def judges_prefixes(critic: dspy.Module) -> bool:
+    """Any other critic takes `query` and `steps`, and gives `goals`."""
+    return isinstance(critic, Critic)
+
+
+def prompt_digest(critic: dspy.Module) -> str:
+    prompts = [
+        (each.signature.instructions, [demo.get("query") for demo in each.demos])
+        for each in critic.predictors()
+    ]
+    return hashlib.sha256(ascii(prompts).encode()).hexdigest()[:12]
 
 
 def ask(module: dspy.Module, **inputs: object) -> dspy.Prediction:
@@ -61,6 +85,57 @@ class Simulation:
             similar_steps=list_similar(similar),
         )
         return f"{predicted.outcome} (step {predicted.status})"
+
+
+@dataclass(frozen=True)
+class PlanScorer:
+    """Asks once which steps are goals. Those, and so all that they depend on, are needed."""
+
+    critic: dspy.Module
+    simulate: Simulation
+
+    def __call__(self, query: str, steps: Sequence[Step], outputs: Outputs | None = None) -> Scores:
+        if len(steps) == 1:
+            return Scores([1.0], "gate")
+        steps = as_planned(steps)
+        key = (self.critic, repr((query, steps)))
+        with _lock:
+            known = _recent_plans.get(key) if outputs else None
+        scores = known or self._ask(query, steps)
+        with _lock:
+            _recent_plans[key] = scores
+        return scores
+
+    def _ask(self, query: str, steps: Sequence[Step]) -> Scores:
+        numbers = [step.number for step in steps]
+        try:
+            reply = ask(self.critic, query=query, steps=steps, **self._predictions(query, steps))
+            goals = _goals_of(reply, numbers)
+        except ModelError as error:
+            logger.warning("No verdict from the critic, so the whole plan runs: %s", error)
+            return Scores.abstain(steps, "failure", f"no verdict, so the plan goes on: {error}")
+        needless = score_of_needless(query, sureness=1.0)
+        needed = [1.0 if number in goals else needless for number in numbers]
+        rationale = getattr(reply, "rationale", None) or f"the goals are steps {sorted(goals)}"
+        return Scores(needed, "critic", str(rationale))
+
+    def _predictions(self, query: str, steps: Sequence[Step]) -> dict[str, str]:
+        if not isinstance(self.critic, PlanCritic):
+            return {}
+        outcomes = (self.simulate(query, steps, kept) for kept in range(1, len(steps) + 1))
+        lines = [f"{s.number}. {text}" for s, text in zip(steps, outcomes, strict=True) if text]
+        return {"predictions": "\n".join(lines)}
+
+
+def _goals_of(reply: object, numbers: Sequence[int]) -> set[int]:
+    given = getattr(reply, "goals", None)
+    try:
+        goals = set(_GOALS.validate_python(given))
+    except ValidationError:
+        goals = set()
+    if not goals or not goals <= set(numbers):
+        raise ModelError(f"`goals` must list some of the plan's step numbers, not {given!r:.80}")
+    return goals
 
 
 Judgement = tuple[Verdict, float]  # on a prefix, with the score of the step after it

@@ -5,6 +5,7 @@ import pytest
 
 from spin_dspy.cli.main import main
 from spin_dspy.data.sample import SAMPLE
+from spin_dspy.scorers.encoder import Encoder
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +14,25 @@ def empty_reply_cache(tmp_path):
     dspy.configure_cache(disk_cache_dir=str(tmp_path / "cache"))
     yield
     dspy.cache = before
+
+
+_readings = {}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def each_plan_is_read_once():
+    """Most of a scripted compile's time is the gate reading the same sample again."""
+    read = Encoder.read
+
+    def remembered(encoder, query, steps):
+        key = (encoder.fingerprint, query, repr(steps))
+        if key not in _readings:
+            _readings[key] = read(encoder, query, steps)
+        return _readings[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Encoder, "read", remembered)
+        yield
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from spin_dspy.errors import InputError
 from spin_dspy.optimizers.calibration import (
     calibrate,
     calibration_scenarios,
+    certifiable_risk,
     highest_safe_threshold,
-    require_support,
     scenarios_needed,
 )
 from support.gate_runs import bare_run
@@ -61,10 +61,11 @@ def test_a_score_of_one_is_never_skipped_and_a_certain_wrong_score_means_never()
     assert threshold(scenarios(9), [0.0] * 9, 0.1) == 0
 
 
-def test_too_few_scenarios_says_which_risk_they_support():
-    with pytest.raises(InputError, match=r"needs 49 .* have 30 .* 19 more.* 0\.033"):
-        require_support(scenarios(30), 0.02)
-    require_support(scenarios(30), 0.033)
+def test_too_few_scenarios_certify_a_higher_risk():
+    assert certifiable_risk(scenarios(49), 0.02) == 0.02
+    assert certifiable_risk(scenarios(30), 0.02) == 1 / 31
+    assert certifiable_risk([], 0.02) is None
+    assert threshold(scenarios(30), [0.6] * 30, 1 / 31) > 0
 
 
 @pytest.mark.parametrize("risk", [0.02, 0.05, 0.1])

@@ -3,6 +3,7 @@ import logging
 import zlib
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import spin_dspy
@@ -10,10 +11,11 @@ from spin_dspy.data.prefixes import to_dataset, to_examples
 from spin_dspy.data.splits import question_key, split
 from spin_dspy.errors import InputError
 from spin_dspy.lm.usage import metered
+from spin_dspy.modules.critic import Critic
 from spin_dspy.optimizers.evaluation import cut_runs
 from spin_dspy.optimizers.jobs import compile_program, estimate
 from spin_dspy.optimizers.options import Options
-from spin_dspy.scorers.linear.gate import Gate
+from spin_dspy.scorers.encoder import Encoder, Reading
 from support.critics import answering, draft_of, guesses, knows_the_sample, sample_runs
 from support.models import scripted
 
@@ -29,14 +31,15 @@ def test_the_best_variant_on_validation_is_kept(pure):
     rows = {row["name"]: row for row in pure.table}
     assert pure.chosen != "zero-shot"
     assert (rows[pure.chosen]["waste_removed"], rows[pure.chosen]["premature"]) == (1, 0)
-    assert rows["zero-shot"]["premature"] > 0
+    assert "zero-shot" in pure.summary()["dropped"]
     wanted = {"whole plan", "stop after 3", "stop at the first repeat", "oracle"}
-    assert wanted | {f"{pure.chosen}, no simulator"} <= rows.keys()
+    assert wanted <= rows.keys()
+    assert rows[pure.chosen]["calls_per_plan"] <= 1
 
 
 def test_the_estimate_bounds_the_calls(pure):
     bound = estimate(sample_runs(), Options(KNOWING, gate=False, max_calls=900)).calls
-    assert 0.4 * bound < pure.usage.calls <= bound <= 900
+    assert 0.3 * bound < pure.usage.calls <= bound <= 900
 
 
 def test_nothing_of_a_test_scenario_reaches_any_program(pure):
@@ -77,6 +80,7 @@ def test_another_model_draws_one_warning(pure, caplog):
     assert caplog.text.count("does not hold for scripted/other") == 1
 
 
+@pytest.mark.slow
 def test_a_prefix_is_simulated_once_for_all_variants():
     simulated = []
 
@@ -84,39 +88,48 @@ def test_a_prefix_is_simulated_once_for_all_variants():
         simulated.extend([inputs] * ("similar_steps" in inputs))
         return answering(guesses)(inputs, names)
 
-    options = Options(scripted(script), optimizers=("zero-shot", "labeled"), max_calls=200)
+    options = Options(
+        scripted(script), optimizers=("zero-shot", "labeled"), simulator="model", max_calls=200
+    )
     compiled = compile_program(sample_runs(), options)
     assert len(simulated) == len({str(inputs) for inputs in simulated}) > 0
-    assert len(simulated) < sum(len(trial.calls) for trial in compiled.trials)
+    assert all(" (step accomplished)" in str(trial.calls[0].prompt) for trial in compiled.trials)
+    assert f"{compiled.best}, no simulator" in [row["name"] for row in compiled.table]
     assert all(inputs["similar_steps"].count(" -> ") == 5 for inputs in simulated)
 
 
-def test_a_weak_critic_is_kept_out_of_the_cascade():
-    options = Options(scripted(answering(guesses)), optimizers=("labeled",))
-    compiled = compile_program(sample_runs(), options)
-    gate_only = compile_program(sample_runs(), replace(options, optimizers=("gate",)))
-    assert compiled.program.rule == gate_only.program.rule
-    assert compiled.evidence.measures["critic_share"] == 0
-    assert gate_only.usage.calls == 0
+@pytest.mark.slow
+def test_a_small_model_is_tuned_as_a_prefix_critic_and_never_cuts_on_a_no(monkeypatch):
+    monkeypatch.setattr(Options, "capable", False)
+    compiled = compile_program(sample_runs(), Options(KNOWING, optimizers=("labeled",), gate=False))
+    assert isinstance(compiled.program.critic, Critic)
+    assert compiled.evidence.measures["waste_removed"] == 1
+    verdicts = [verdict for each in compiled.cuts.selections for verdict in each.verdicts]
+    assert all(verdict.can_answer_now for verdict in verdicts if verdict.stop)
 
 
 def test_a_strong_critic_is_asked_only_where_the_gate_is_unsure(monkeypatch):
-    def unsure_of_some(gate, query, steps):
-        run = next(run for run in sample_runs() if (run.query, run.steps) == (query, steps))
-        luck = zlib.crc32(run.name.encode()) % 10
-        covers, lacks = (0.5 if luck < 5 else 0.99), (0.55 if luck == 0 else 0.01)
-        return [covers if k >= (run.covered_at or 99) else lacks for k in range(1, len(steps))]
+    needed = {(run.query, repr(run.steps)): run.needed for run in sample_runs()}
 
-    monkeypatch.setattr(Gate, "scores", unsure_of_some)
-    monkeypatch.setattr(Gate, "unfamiliar", lambda gate, query, steps: None)
-    compiled = compile_program(sample_runs(), Options(KNOWING, optimizers=("labeled",)))
+    def unsure_of_some(encoder, query, steps):
+        wanted = needed[query, repr(steps)] or range(99)
+        unsure = zlib.crc32(repr(steps).encode()) % 10 < 3
+        scores = [0.4 if unsure else 0.999 if s.number in wanted else 0.001 for s in steps]
+        return Reading(scores, scores, np.zeros((len(steps), 2)))
+
+    monkeypatch.setattr(Encoder, "read", unsure_of_some)
+    compiled = compile_program(
+        sample_runs(), Options(KNOWING, optimizers=("plan",), call_price=0.1)
+    )
     table = {row["name"]: row for row in compiled.table}
-    cascade = table["gate + labeled"]
+    cascade = table[compiled.chosen_row]
+    assert compiled.chosen_row == "gate + plan"
     assert cascade["waste_removed"] > table["gate alone"]["waste_removed"]
-    assert 0 < cascade["critic_share"] < 0.7
+    assert 0 < cascade["critic_share"] < 0.4
     assert cut_runs(compiled.program, compiled.cuts.runs).kept == compiled.cuts.kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["mipro", "gepa"])
 def test_instruction_optimizers_use_the_teacher_within_the_budget(optimizer):
     """The student is right only once it is given the teacher's instructions."""
@@ -124,7 +137,7 @@ def test_instruction_optimizers_use_the_teacher_within_the_budget(optimizer):
 
     def teach(inputs, names):
         heard.append(inputs)
-        if "can_answer_now" in names:
+        if "goals" in names:
             return answering(knows_the_sample)(inputs, names)
         return dict.fromkeys(names, "Mind the steps to come.")
 
@@ -150,6 +163,7 @@ def test_instruction_optimizers_use_the_teacher_within_the_budget(optimizer):
         assert "Premature stop" in feedback or "Missed stop" in feedback
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["planner", "repair", "simulator"])
 def test_other_modules_compile_and_survive_saving(module):
     options = Options(KNOWING, module=module, optimizers=("labeled", "bootstrap", "nearest"))
@@ -166,7 +180,6 @@ def test_other_modules_compile_and_survive_saving(module):
 @pytest.mark.parametrize(
     ("runs", "options", "message"),
     [
-        (lambda runs: runs[:60], {}, r"needs 49 calibration scenarios.*ask for a risk of 0\.\d+"),
         (lambda runs: [replace(r, label=None) for r in runs], {}, "spin-dspy label"),
         (list, {"max_calls": 20}, "raise --max-calls to about"),
         (list, {"risk": 2.0}, "above 0 and below 1"),

@@ -8,10 +8,9 @@ from spin_dspy.data.logs import read_logs
 from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.lm.models import choose_model
 from spin_dspy.lm.usage import metered
-from spin_dspy.loading import SHIPPED
 from support.critics import draft_of, plan_text
 
-UNFAMILIAR = "Which sonnets of the collection rhyme with orange?"
+UNFAMILIAR = "Какие сонеты сборника рифмуются со словом апельсин?"  # noqa: RUF001
 
 
 def test_the_shipped_program_cuts_unseen_plans_with_no_model(shared):
@@ -25,7 +24,7 @@ def test_the_shipped_program_cuts_unseen_plans_with_no_model(shared):
 
 
 def test_the_shipped_program_holds_no_text_from_the_logs():
-    state = json.loads(SHIPPED.read_text())
+    state = spin_dspy.load().dump_state()
     assert state["memory"] == []
     assert state["planner"] is None
     for module in ("repair", "simulator", "critic"):
@@ -50,15 +49,20 @@ def test_saving_and_loading_change_nothing():
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda text: text[:500], "damaged"),
+        (lambda text: text[:300], "damaged"),
         (lambda text: "[" * 100_000, "damaged"),
         (lambda text: "{}", "not a program"),
-        (lambda text: text.replace('"version":1', '"version":9', 1), "upgrade spin-dspy"),
-        (lambda text: text.replace('"threshold":', '"other":', 1), "damaged at rule.threshold"),
+        (lambda text: text.replace('"version":2', '"version":9', 1), "upgrade spin-dspy"),
+        (
+            lambda text: text.replace('"threshold":', '"threshold":1', 1),
+            "damaged at rule.threshold",
+        ),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name(damage, cause):
-    Path("bad.json").write_text(damage(SHIPPED.read_text()))
+    Path("bad.json").write_text(
+        damage(json.dumps(spin_dspy.load().dump_state(), separators=(",", ":")))
+    )
     with pytest.raises(spin_dspy.InputError, match=f"bad.json: .*{cause}"):
         spin_dspy.load("bad.json")
 

@@ -2,7 +2,7 @@
 
 It needs the release that wrote version 1 of each format (commit bb0089f), whose insides it uses:
 
-    PYTHONPATH=tests python tests/released/make.py programs|benchmark|files|postgres
+    PYTHONPATH=tests python tests/released/make.py programs|gates|benchmark|files|postgres
 """
 
 import gzip
@@ -183,6 +183,16 @@ def postgres():
         "cuts": [cut_of(spin, run) for run in stored_runs()],
     }
     write_lines("memory.json", [expected])
+
+
+def gates():
+    """The linear gate and its output gate, fitted to the small plans of `support.gate_runs`."""
+    from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from
+    from support.gate_runs import plant_runs
+
+    trainer = GateTrainer(plant_runs())
+    fitted = [trainer.fit().model_dump(), output_gate_from(trainer.out_of_fold()).model_dump()]
+    (V1 / "gates.json.gz").write_bytes(gzip.compress(json.dumps(fitted).encode(), mtime=0))
 
 
 if __name__ == "__main__":

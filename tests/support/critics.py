@@ -6,6 +6,7 @@ from functools import cache
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.prefixes import prefix_row
 from spin_dspy.data.sample import SAMPLE
+from spin_dspy.modules.plan_critic import list_steps
 from spin_dspy.plan.steps import Plan
 from spin_dspy.plan.text import render
 
@@ -40,10 +41,17 @@ def _sample_labels():
     return {(row["query"], row["steps_so_far"]): row["can_answer_now"] for row in rows}
 
 
+@cache
+def _sample_goals():
+    return {(r.query, list_steps(r.steps)): sorted(r.needed) for r in sample_runs() if r.needed}
+
+
 def answering(decide):
-    """A model whose critic says `decide(inputs)`, and that fills any other field with a word."""
+    """A model whose critic says `decide(inputs)`, goals or a yes or no. Other fields get a word."""
 
     def script(inputs, names):
+        if "goals" in names:
+            return {**dict.fromkeys(names, "Because."), "goals": decide(inputs)}
         if "can_answer_now" not in names:
             fields = {"status": "accomplished", "plan": plan_text("Fetch the readings")}
             return {name: fields.get(name, f"some {name}") for name in names}
@@ -55,11 +63,16 @@ def answering(decide):
 
 
 def knows_the_sample(inputs):
-    """Right whenever it sees the steps to come, as our critic does and the paper's does not."""
+    """Right whenever it sees the whole plan, as our critics do and the paper's does not."""
+    if "steps" in inputs:
+        every = list(range(1, len(inputs["steps"].splitlines()) + 1))
+        return _sample_goals().get((inputs["query"], inputs["steps"]), every)
     if "steps_to_come" not in inputs:
         return guesses(inputs)
     return _sample_labels().get((inputs["query"], inputs["steps_so_far"]), False)
 
 
 def guesses(inputs):
+    if "steps" in inputs:
+        return [zlib.crc32(inputs["steps"].encode()) % len(inputs["steps"].splitlines()) + 1]
     return zlib.crc32(inputs["steps_so_far"].encode()) % 2 == 0

@@ -1,0 +1,190 @@
+"""Who ends up deciding. The critics here are scripted, so this tests the wiring, not quality."""
+
+import logging
+import zlib
+from dataclasses import replace
+
+import dspy
+import pytest
+
+import spin_dspy
+from spin_dspy.data.prefixes import to_dataset, to_plan_examples
+from spin_dspy.data.splits import split
+from spin_dspy.lm.usage import metered
+from spin_dspy.optimizers.evaluation import cut_runs
+from spin_dspy.optimizers.measures import measure
+from spin_dspy.scorers.general import GeneralGate
+from support.critics import answering, draft_of, knows_the_sample, sample_runs
+from support.models import scripted
+
+KNOWING = scripted(answering(knows_the_sample))
+UNSEEN = split(sample_runs()).test
+
+
+def luck(steps):
+    return zlib.crc32(repr([step.task for step in steps]).encode()) % 100
+
+
+class Oracle(dspy.Module):
+    """Right, but for `errs` plans in 100, where it names only the first step."""
+
+    def __init__(self, errs=0):
+        super().__init__()
+        self.errs = errs
+        self.needed = {(r.query, *(s.task for s in r.steps)): r.needed for r in sample_runs()}
+
+    def forward(self, query, steps):
+        assert not hasattr(steps[0], "output")
+        needed = self.needed[query, *(step.task for step in steps)] or range(1, len(steps) + 1)
+        return dspy.Prediction(goals=[1] if luck(steps) < self.errs else list(needed))
+
+
+class Random(dspy.Module):
+    def forward(self, query, steps):
+        return dspy.Prediction(goals=[luck(steps) % len(steps) + 1])
+
+
+def compiled(runs=None, **options):
+    options = {"lm": KNOWING, "optimizers": [], "track": False, **options}
+    return spin_dspy.compile(sample_runs() if runs is None else runs, **options)
+
+
+def on_unseen(spin, runs=UNSEEN):
+    return measure(runs, cut_runs(spin, runs).kept)
+
+
+@pytest.fixture(scope="module")
+def gate_alone():
+    return compiled()
+
+
+@pytest.fixture(scope="module")
+def with_oracle():
+    return compiled(critics={"oracle": Oracle()})
+
+
+def test_an_oracle_is_picked_and_removes_the_waste(with_oracle):
+    assert with_oracle.report["chosen"] == "oracle"
+    assert "The critic (oracle) decides" in str(with_oracle.report).splitlines()[-1]
+    assert on_unseen(with_oracle).waste_removed >= 0.95
+    assert on_unseen(with_oracle).premature == 0
+    names = {row["name"] for row in with_oracle.report["table"]}
+    assert {"gate alone", "oracle, calibrated", "gate + oracle", "gate and oracle agree"} <= names
+
+
+def test_with_a_critic_that_errs_the_risk_holds_and_the_gate_is_not_outdone(gate_alone):
+    erring, alone = on_unseen(compiled(critics={"erring": Oracle(errs=5)})), on_unseen(gate_alone)
+    assert erring.waste_removed >= alone.waste_removed
+    assert erring.premature <= max(alone.premature, 1 / len(UNSEEN) + 0.005)
+
+
+def test_with_a_random_critic_the_gate_decides(gate_alone):
+    spin = compiled(critics={"random": Random()})
+    assert (spin.report["chosen"], spin.rule) == ("gate", gate_alone.rule)
+    assert "did not clearly beat it" in spin.report["decision"]
+
+
+def test_a_high_price_for_calls_leaves_it_to_the_gate():
+    assert compiled(optimizers=["plan"]).report["chosen"] == "plan"
+    assert compiled(optimizers=["plan"], call_price=50).report["chosen"] == "gate"
+
+
+def test_a_critic_that_gives_only_yes_or_no_is_heeded_as_far_as_the_risk_allows():
+    spin = compiled(critics={"erring": Oracle(errs=15)}, gate=False, risk=0.05)
+    known = [run for run in sample_runs() if run not in UNSEEN]
+    assert 0.05 < on_unseen(spin, known).waste_removed < 0.9
+    assert on_unseen(spin, known).premature <= 0.05
+
+
+def test_a_program_that_saves_nothing_says_so_and_calls_nobody(caplog):
+    def keeps_all(inputs):
+        return list(range(1, len(inputs["steps"].splitlines()) + 1))
+
+    with caplog.at_level(logging.WARNING):
+        spin = compiled(lm=scripted(answering(keeps_all)), optimizers=["plan"], gate=False)
+    assert "saves nothing" in caplog.text
+    with metered() as meter:
+        assert not spin(query=UNSEEN[0].query, draft=draft_of(UNSEEN[0])).skipped
+    assert meter.usage.calls == 0
+
+
+def test_a_clear_loser_is_dropped_early():
+    report = compiled(critics={"random": Random(), "oracle": Oracle()}).report
+    assert report["dropped"] == ["random"]
+    assert report["variants"]["random"]["validation_plans"] == 15
+    assert "test_premature" not in report["variants"]["random"]
+
+
+def test_a_step_that_the_critic_calls_needed_is_never_skipped_in_its_name(with_oracle):
+    program = with_oracle.deepcopy()
+    program.rule = program.rule.at(1.0)
+    assert on_unseen(program).premature == 0
+
+
+@pytest.mark.parametrize("count", [1, 12, 60])
+def test_with_few_scenarios_the_gate_is_no_looser_than_shipped(count):
+    report = compiled(sample_runs()[:count], optimizers=None if count == 1 else []).report
+    assert 0 < report["rule"]["threshold"] <= GeneralGate.of().encoder.threshold
+    assert (report["rule"]["risk"] or 1) > 0.02
+    assert "They certify" in report["promise"]
+
+
+def test_the_gate_adapts_to_the_logs_but_learns_nothing_of_a_test_scenario(gate_alone):
+    relabelled = [
+        replace(run, label=type(run.label)(1)) if run in UNSEEN else run for run in sample_runs()
+    ]
+    assert compiled(relabelled).dump_state() == gate_alone.dump_state()
+    # Here the first two steps are always needed, whatever the query.
+    habit = [replace(r, label=type(r.label)(min(2, len(r.steps)))) for r in sample_runs()]
+    assert compiled(habit).gate.adaptation is not None
+
+
+def test_scenarios_that_the_gate_was_trained_on_neither_calibrate_nor_test(monkeypatch):
+    monkeypatch.setattr(type(GeneralGate.of().encoder), "was_trained_on", lambda *_: True)
+    report = compiled().report
+    assert (report["rule"]["risk"], report["test_runs"]) == (None, 0)
+
+
+def test_a_users_own_critic_is_saved_by_name_and_never_as_code(with_oracle):
+    with_oracle.save("spin.json")
+    assert on_unseen(spin_dspy.load("spin.json", critic=Oracle())) == on_unseen(with_oracle)
+    state = with_oracle.dump_state()
+    state["critic"]["module"] = "not_imported"
+    with pytest.raises(spin_dspy.InputError, match=r"your own Oracle.*critic="):
+        spin_dspy.Spin().load_state(state)
+
+
+def test_instructions_and_optimizer_objects_compete_and_a_bases_instructions_are_kept():
+    base = spin_dspy.load()
+    base.critic = base.critic.with_instructions("Mind the goals.")
+    optimizers = [dspy.LabeledFewShot(k=2)]
+    spin = compiled(critics={"terse": "Name the goals."}, optimizers=optimizers, max_calls=400)
+    assert [*spin.report["variants"]] == ["terse", "terse + LabeledFewShot", "LabeledFewShot"]
+    assert spin.critic.instructions == "Name the goals."
+    assert (
+        compiled(base=base, optimizers=["labeled"], max_calls=300).critic.instructions
+        == "Mind the goals."
+    )
+
+
+@pytest.mark.parametrize("form", [to_plan_examples, to_dataset])
+def test_as_a_teleprompter_on_examples_or_a_dataset(form):
+    compiler = spin_dspy.SpinCompiler(optimizers=[], track=False)
+    spin = compiler.compile(spin_dspy.Spin(), trainset=form(sample_runs()))
+    assert spin.rule.risk == 0.02
+    assert spin.report["evidence"]["measures"]["waste_removed"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"optimizers": ["best"]}, "unknown optimizer 'best'"),
+        ({"critics": {"mine": Oracle}}, "instance of a dspy.Module"),
+        ({"critics": {"nearest": "Be brief."}}, "cannot be called"),
+        ({"gate": False}, "nothing to compile"),
+        ({"gate": "nowhere"}, "nowhere"),
+    ],
+)
+def test_mistakes_get_a_message(options, cause):
+    with pytest.raises(spin_dspy.InputError, match=cause):
+        compiled(**options)
