@@ -14,12 +14,13 @@ from typing import Any, Literal
 
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run
+from spin_dspy.data.sample import SAMPLE
 from spin_dspy.plan.mend import mend
 from spin_dspy.plan.steps import Step
 
 Part = Literal["training", "development", "sealed"]
 
-OWN_PLANS = Path(__file__).parents[2] / "data" / "plans"
+OWN_PLANS = SAMPLE.with_name("plans")
 WRITTEN = ("general", "industrial", "hard")
 GOLD = ("strategyqa", "worfbench", "sealtools", "traject")
 LOGGED = ("assetopsbench", "replies", "logs")

@@ -21,6 +21,7 @@ COMMANDS = {
     "check": "lint plans, and mend them with --fix",
     "run": "plan a query, execute it over MCP and answer it",
     "label": "write an outcomes file with a judge, or a CSV to fill in",
+    "train": "fine-tune the gate on labelled logs (needs PyTorch)",
     "report": "make the paper's tables from saved logs",
     "bench": "run an MCP-Bench task file with SPIN on, off and in each ablation",
 }
