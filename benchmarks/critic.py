@@ -47,14 +47,14 @@ class Replay:
 
     answer: Answer = field(default_factory=lambda: Answer([1]))
     prefix: int = 0
-    last_request: Request | None = None
+    last_prompt: dict[str, object] = field(default_factory=dict)
 
     def __deepcopy__(self, memo: object) -> "Replay":
         return self
 
     def complete(self, request: Request) -> Response:
-        self.last_request = request
         system = str(request.system)
+        self.last_prompt = {"system": system, "user": request.messages[-1].text}
         rationale = "x" * self.answer.rationale_characters
         reply: dict[str, object]
         if "`goals`" in system:
@@ -136,9 +136,7 @@ def write_prompts(path: Path, cases: Sequence[Case], spin: spin_dspy.Spin, repla
     with path.open("w", encoding="utf-8") as file:
         for case in to_record(cases):
             cut(spin, replay, case, Answer([1]), Result())
-            assert (request := replay.last_request)
-            prompt = {"system": request.system, "user": request.messages[-1].text}
-            print(json.dumps({"plan": key(case), **prompt}), file=file)
+            print(json.dumps({"plan": key(case), **replay.last_prompt}), file=file)
 
 
 def main() -> None:
