@@ -39,7 +39,7 @@ def sample_text() -> str:
 
 
 def _labelled_run(plan: WrittenPlan, position: int) -> Run:
-    records = _execute(plan)
+    records = [record.model_copy(update={"seconds": None}) for record in _execute(plan)]
     covered_at, answered_at = plan.marked("*"), plan.marked("!")
     if answered_at is None and all(r.grade == "accomplished" for r in records[:covered_at]):
         answered_at = covered_at

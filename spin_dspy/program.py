@@ -43,6 +43,7 @@ from spin_dspy.scorers.critics import (
     judges_prefixes,
     prompt_digest,
 )
+from spin_dspy.scorers.general import GeneralGate
 from spin_dspy.scorers.linear.band import BandScorer
 from spin_dspy.scorers.linear.outputs import OutputGate, OutputScorer
 from spin_dspy.scorers.outputs import CheckedOutputs
@@ -78,9 +79,8 @@ class Spin(dspy.Module):
 
     def forward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
         """Return the steps to execute. Raises `InvalidPlan` once the repairs are used up."""
-        team = self._team(agents)
-        given = None if draft is None else read_draft(draft, team, named=agents is not None)
-        team = given.agents if given else team
+        given = None if draft is None else self._read(draft, agents)
+        team = given.agents if given else self._team(agents)
         check_call(query, given, team, self.settings.never_skip)
         repairs = Repairs(self.repair, query, team, self.settings.repairs)
         with self.model():
@@ -275,6 +275,11 @@ class Spin(dspy.Module):
 
     # DSPy leaves a module that an optimizer has marked as compiled out of its parent's file.
     _compiled = property(lambda self: False, lambda self, value: None)
+
+    def _read(self, draft: Any, agents: Agents | None) -> Draft:
+        # The paper's loop and version 1 programs hold a plan's text to their own agents.
+        held = isinstance(draft, str) and not isinstance(self.gate, GeneralGate)
+        return read_draft(draft, self._team(agents), named=agents is not None or held)
 
     def _team(self, agents: Agents | None) -> list[Agent]:
         return self.agents if agents is None else as_agents(agents)

@@ -48,6 +48,8 @@ def row_of(case: Case) -> str:
         return f"Edited queries, {case.group.partition(':')[0]}"
     if case.source == "agentdojo":
         return f"AgentDojo, {case.group.removeprefix('dojo_')}"
+    if case.source == "fresh":
+        return f"Freshly written, {'plant' if case.group == 'plant' else 'ten other domains'}"
     return _ROWS.get(case.source, case.source)
 
 

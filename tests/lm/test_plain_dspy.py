@@ -110,7 +110,7 @@ def test_a_planner_takes_names_and_tools_and_skips_demos_with_no_plan():
     planner.predict.demos = [dspy.Example(query="Who?", draft="Ask")]
     with dspy.context(lm=scripted(lambda inputs, names: {"plan": inputs["agents"]})):
         listed = planner("Who?", agents=["CRM", dspy.Tool(double)]).plan
-    assert listed == "- CRM\n- double: Double a number.\n"
+    assert listed == "- CRM\n- double: Double a number.\n  double(number)\n"
 
 
 def test_a_dspy_tool_is_an_agent_to_plan_with_and_to_run():

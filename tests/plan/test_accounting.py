@@ -33,7 +33,7 @@ def refusal(text):
     return caught.value.problems[0]
 
 
-@pytest.mark.parametrize("row", map(json.loads, MISREAD), ids=lambda row: row["kind"])
+@pytest.mark.parametrize("row", [*map(json.loads, MISREAD)], ids=lambda row: row["kind"])
 def test_inputs_that_were_once_misread(row):
     if row["expect"] == "refuse":
         with pytest.raises(InvalidPlan):

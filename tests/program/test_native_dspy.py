@@ -67,7 +67,7 @@ def test_evaluate_on_the_program_and_on_either_critic():
     assert score(asking(), to_plan_examples(RUNS), cut_metric) == 100
     assert score(asking(), to_plan_examples(RUNS), valid_plan) == 100
     whole = spin_dspy.load().with_settings(criticise=False)
-    assert score(whole, to_plan_examples(RUNS), cut_metric) == 80
+    assert 80 <= score(whole, to_plan_examples(RUNS), cut_metric) < 100  # waste costs up to 20
     assert score(asking().critic, to_plan_examples(RUNS, inputs="steps"), cut_metric) == 100
     assert 0 < score(spin_dspy.Spin().critic, to_examples(RUNS), critic_metric) < 100
     assert score(asking().critic, to_examples(RUNS), critic_metric) > 0

@@ -7,6 +7,7 @@ import pytest
 
 import spin_dspy
 from spin_dspy import Spin
+from spin_dspy.scorers.general import GeneralGate
 from spin_dspy.selection import Scores
 from support.plans import AGENTS, PLAN
 
@@ -22,7 +23,9 @@ class KeepsTwo(Spin):
 
 @pytest.fixture
 def spin():
-    return KeepsTwo().with_settings(replan=False, repairs=0)
+    spin = KeepsTwo().with_settings(replan=False, repairs=0)
+    spin.gate = GeneralGate.of()
+    return spin
 
 
 def test_the_manuals_graph_executes_only_the_kept_steps(spin, monkeypatch):

@@ -1,0 +1,89 @@
+"""The shipped gate's behaviour on unmistakable plans. benchmarks/gate.py measures its quality."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import spin_dspy
+from spin_dspy.scorers.encoder import SHIPPED, load_encoder
+from spin_dspy.scorers.windows import WINDOW_TOKENS, lay_out
+
+QUERY = "What was the average supply temperature of Chiller 6 in June 2020?"
+PLAN = [
+    {"task": "Download the supply temperature of Chiller 6 for June 2020", "depends_on": []},
+    {"task": "Create a work order to inspect Chiller 6", "depends_on": [1]},
+    {"task": "Compute the average of the readings", "depends_on": [1]},
+    {"task": "Forecast the supply temperature for July 2020", "depends_on": [1]},
+]
+
+
+def cut(query, plan=PLAN):
+    return spin_dspy.load()(query=query, draft=plan)
+
+
+def kept(query, plan=PLAN):
+    return [step.number for step in cut(query, plan).steps]
+
+
+@pytest.mark.parametrize("remark", ["", " Thanks a lot.", "\n\nBest regards,\nThe night shift"])
+def test_it_skips_steps_in_the_middle_and_at_the_end_and_says_why(remark):
+    result = cut(QUERY + remark)
+    assert [step.number for step in result.steps] == [1, 3]
+    assert result.reasons.keys() == {2, 4}
+    assert "threshold" in result.reasons[2]
+
+
+def test_a_second_request_keeps_its_step():
+    assert 2 in kept(f"{QUERY} And have a work order raised.")
+
+
+def test_a_step_that_a_kept_one_only_refers_to_is_kept():
+    plan = [*PLAN[:2], {**PLAN[2], "task": "Compute the average of the readings, as in #S2"}]
+    assert kept(QUERY, plan) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("query", "cause"),
+    [
+        (f"{QUERY} {'It was a warm month. ' * 60} Forecast July too.", "the gate reads 256"),
+        (f"{QUERY} Bitte erstelle außerdem einen Arbeitsauftrag dafür.", "not in English"),
+        (f"{QUERY} 还请创建一个工单", "not in English"),
+    ],
+)
+def test_it_abstains_on_what_it_cannot_read(query, cause):
+    result = cut(query)
+    assert not result.skipped
+    assert result.verdicts[0].by == "unfamiliar"
+    assert cause in result.verdicts[0].rationale
+
+
+def test_a_long_plan_goes_on_in_further_windows_and_loses_no_token():
+    steps = [spin_dspy.Step(number=n, task="fetch the log " * 20, agent="") for n in range(1, 31)]
+    windows = lay_out(load_encoder().tokenizer, QUERY, steps)
+    assert len(windows) > 1
+    assert all(len(window.tokens) <= WINDOW_TOKENS for window in windows)
+    assert [end - start for w in windows for start, end in w.spans] == [3 * 20 + 1] * 30
+
+
+def test_the_weights_fit_in_25_megabytes():
+    assert sum(file.stat().st_size for file in SHIPPED.iterdir()) <= 25_000_000
+
+
+def test_damaged_weights_are_named(tmp_path):
+    folder = shutil.copytree(SHIPPED, tmp_path / "gate")
+    (folder / "gate.onnx").write_bytes(b"not a network")
+    with pytest.raises(spin_dspy.InputError, match=r"gate\.onnx: not a gate"):
+        load_encoder(folder)
+
+
+@pytest.mark.slow
+def test_it_cuts_with_no_download_and_no_pytorch(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    script = (
+        "import sys; sys.modules['torch'] = None; import spin_dspy; "
+        f"assert spin_dspy.load()(query={QUERY!r}, draft={PLAN!r}).skipped"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
