@@ -1,7 +1,8 @@
-"""The shadow log: plans that were kept whole, with the cut that would have been made."""
+"""The shadow log: whole plans, each with the cut that would have been made, or was."""
 
 import json
 import logging
+import os
 import uuid
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -12,19 +13,36 @@ from spin_dspy.data.readers.minimal import as_minimal
 from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.plan.steps import Step
 
+LOCK_SECONDS = 2.0
+
 logger = logging.getLogger(__name__)
 
 
-def log_shadow(path: Path, query: str, steps: Sequence[Step], kept: Collection[int]) -> None:
-    """Append a run in the minimal form, which `label` and `compile` read."""
+def log_shadow(
+    path: Path, query: str, steps: Sequence[Step], kept: Collection[int], applied: bool = False
+) -> None:
+    """Append a run in the minimal form, which `label` and `compile` read.
+
+    It holds every step even if the cut was `applied`, so it can calibrate either way.
+    """
     records = [StepRecord(**step.model_dump()) for step in steps]
     run = Run(query, records, name=f"shadow-{uuid.uuid4().hex[:12]}", source="shadow")
     skipped = [step.number for step in steps if step.number not in kept]
-    line = json.dumps({**as_minimal(run), "would_keep": max(kept), "would_skip": skipped})
+    cut = {"would_keep": max(kept), "would_skip": skipped, "applied": applied}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")), path.open("a") as file:
-            file.write(line + "\n")
-    except OSError as error:
+        _append(path, json.dumps(as_minimal(run) | cut))
+    except (OSError, ValueError) as error:
         # A full disk must not take down the plans that shadow mode is there to protect.
-        logger.warning("%s: the shadow log cannot be written: %s", path, error.strerror)
+        cause = getattr(error, "strerror", None) or error
+        logger.warning("%s: the shadow log cannot be written: %s", path, cause)
+
+
+def _append(path: Path, line: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=LOCK_SECONDS)
+    with lock, path.open("a+b") as file:
+        if file.tell():
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":  # a full disk tore the last row, which must not spoil this one
+                line = f"\n{line}"
+        file.write(f"{line}\n".encode())

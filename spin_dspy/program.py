@@ -8,6 +8,7 @@ import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,10 +17,12 @@ import dspy
 from spin_dspy.data.shadow import log_shadow
 from spin_dspy.errors import ModelError
 from spin_dspy.execution.answering import Answer, answer_query
+from spin_dspy.failing_open import or_else, or_the_draft
 from spin_dspy.files import write_text
 from spin_dspy.lm.capabilities import capabilities
 from spin_dspy.lm.identity import ModelSource
 from spin_dspy.lm.models import using
+from spin_dspy.lm.waiting import in_background
 from spin_dspy.memory.store import Memory
 from spin_dspy.modules.critic import Critic
 from spin_dspy.modules.plan_critic import PlanCritic
@@ -77,6 +80,7 @@ class Spin(dspy.Module):
         self.settings = Settings()
         self.models = ModelSource(lm)
 
+    @or_the_draft
     def forward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
         """Return the steps to execute. Raises `InvalidPlan` once the repairs are used up."""
         given = None if draft is None else self._read(draft, agents)
@@ -186,14 +190,20 @@ class Spin(dspy.Module):
         return shadowed
 
     async def aforward(self, query: str, draft: Any = None, agents: Agents | None = None) -> Result:
-        return await asyncio.to_thread(type(self).forward, self, query, draft, agents)
+        call = partial(type(self).forward, self, query, draft, agents)
+        if self.settings.time_limit:  # which must not be spent in the queue of asyncio's pool
+            return await asyncio.wrap_future(in_background(call))
+        return await asyncio.to_thread(call)
 
     # Deciding on real outputs
 
     def run(self, query: str, agents: Agents, **options: Any) -> Answer:
         """Plan and execute, stopping on real outputs. docs/execution.md lists the options."""
-        return answer_query(self, query, agents, **options)
+        # Only a valid plan can be executed, so an unchecked draft is of no use here.
+        strict = self.with_settings(fail_open=False, time_limit=None)
+        return answer_query(strict, query, agents, **options)
 
+    @or_else(False)
     def should_stop(self, query: str, plan: PlanLike, outputs: OutputsLike) -> bool:
         """For your own executor: given the outputs so far, can the rest of the plan be dropped?"""
         steps = as_steps(plan)
@@ -211,6 +221,7 @@ class Spin(dspy.Module):
         with self.model():
             return self.cut(query, steps, records).verdict_after({r.number for r in records})
 
+    @or_else(True)
     def should_go_on(self, query: str, plan: PlanLike, outputs: OutputsLike) -> bool:
         """Once the kept steps are done: could the skipped ones still help?"""
         steps = as_steps(plan)

@@ -22,6 +22,7 @@ class Result(dspy.Prediction):
     kept: Any  # the steps to execute, in the draft's own form
     text: str
     shadowed: bool
+    failure: str | None  # why `fail_open` gave the draft back
 
     @classmethod
     def of(cls, plan: Plan, selection: Selection, shadowed: bool, draft: Draft) -> "Result":
@@ -37,6 +38,20 @@ class Result(dspy.Prediction):
             kept=kept,
             text=kept if isinstance(kept, str) else render_kept(plan, steps),
             shadowed=shadowed,
+            failure=None,
+        )
+
+    @classmethod
+    def failed(cls, plan: Plan, reason: str, shadowed: bool) -> "Result":
+        """Nothing is skipped. The caller adds `kept` and `text`."""
+        return cls(
+            plan=plan,
+            steps=list(plan.steps),
+            skipped=[],
+            reasons={},
+            verdicts=[Verdict(len(plan.steps), False, "failure", reason)],
+            shadowed=shadowed,
+            failure=reason,
         )
 
     def mermaid(self) -> str:

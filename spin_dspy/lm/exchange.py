@@ -1,11 +1,9 @@
 """One checked, counted and resumable call to a model."""
 
-import contextvars
 import logging
 import os
 import re
-import threading
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +17,7 @@ from dspy.utils import exceptions
 from spin_dspy.errors import ModelError, without_login
 from spin_dspy.lm.server import settings_of
 from spin_dspy.lm.usage import Usage, active_meters
+from spin_dspy.lm.waiting import in_background
 
 SMALLEST_CONTEXT = 1000  # tokens; a server that reports fewer did not run out of room
 _FULL_CONTEXTS = {2**power - spare for power in range(11, 16) for spare in (0, 1)}
@@ -35,7 +34,7 @@ class BadReply(ModelError):
 
 def without_secrets(text: str, lm: Any) -> str:
     """Providers quote a rejected key in their errors, which may end up in logs and traces."""
-    for name, value in (*os.environ.items(), *settings_of(lm).items()):
+    for name, value in (*os.environ.items(), *(settings_of(lm) if lm else {}).items()):
         if _SECRET_NAME.search(name) and isinstance(value, str) and len(value) >= 8:
             text = text.replace(value, "[hidden]")
     return without_login(text)
@@ -153,16 +152,7 @@ def _in_time(lm: dspy.BaseLM, request: Request, options: dict[str, Any]) -> Resp
     timeout = settings_of(lm).get("timeout")
     if not isinstance(timeout, int | float) or dspy.settings.send_stream:
         return _without_bulk_in_history(lm, lm(request, cache=False, **options))
-    reply: Future[Response] = Future()
-
-    def fetch() -> None:
-        try:
-            reply.set_result(lm(request, cache=False, **options))
-        except BaseException as error:
-            reply.set_exception(error)
-
-    # A pool's thread would keep the process from exiting while the server still trickles.
-    threading.Thread(target=contextvars.copy_context().run, args=[fetch], daemon=True).start()
+    reply = in_background(lambda: lm(request, cache=False, **options))
     if not wait([reply], timeout * (lm.num_retries + 1) + 2**lm.num_retries).done:
         raise exceptions.LMTimeoutError()
     return _without_bulk_in_history(lm, reply.result())

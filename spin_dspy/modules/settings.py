@@ -22,6 +22,8 @@ class Settings(BaseModel):
     never_skip: list[str] = []
     shadow: float = Field(default=0.0, ge=0, le=1)  # the share of calls that keep every step
     shadow_log: str = ".spin-dspy/shadow.jsonl"
+    fail_open: bool = False  # give the draft back, in place of any error
+    time_limit: float | None = Field(default=None, gt=0, le=86_400)  # seconds for one call
 
     def changed(self, **changes: Any) -> "Settings":
         if isinstance(changes.get("shadow_log"), Path):
