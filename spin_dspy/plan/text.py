@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from spin_dspy.plan.graph import renumber
 from spin_dspy.plan.parse import plain_lines, read_copies, split_header
-from spin_dspy.plan.parse.fields import continues
 from spin_dspy.plan.parse.keys import SPELLINGS, FieldName
+from spin_dspy.plan.parse.lines import continues
 from spin_dspy.plan.parse.values import read_dependencies
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Dialect, Plan, Step
