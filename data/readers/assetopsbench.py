@@ -1,5 +1,6 @@
 """Runs of the current AssetOpsBench and its forks: plan-execute steps, and agents' turns."""
 
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -21,8 +22,9 @@ from spin_dspy.data.readers.found import (
     logged_step,
     output_text,
 )
-from spin_dspy.data.readers.keys import dependencies, references
+from spin_dspy.data.readers.keys import dependencies, our_key, references
 from spin_dspy.data.runs import Run, StepRecord
+from spin_dspy.plan.parse.keys import may_list_needs
 
 _NO_TOOL = (None, "", "none", "None", "NONE", "null")
 
@@ -95,7 +97,22 @@ class _Turns(Struct):
 
 
 def _recognises(record: Record) -> bool:
-    return any(has(record, "question", key) for key in ("trajectory", "history", "plan"))
+    if has(record, "question", "trajectory") or has(record, "question", "history"):
+        return True
+    # A `plan` with other names for our keys, or with a label, is the minimal form.
+    plan = record.get("plan")
+    return (
+        has(record, "question")
+        and isinstance(plan, list)
+        and all(isinstance(step, dict) and not _unread_keys(tuple(step)) for step in plan)
+        and record.keys().isdisjoint(("covered_at", "needed", "goals"))
+    )
+
+
+@lru_cache(maxsize=256)
+def _unread_keys(keys: tuple[str, ...]) -> list[str]:
+    others = (key for key in keys if key not in _Step.__struct_fields__)
+    return [key for key in others if our_key(key) or (may_list_needs(key) and "token" not in key)]
 
 
 def _read(record: Record, _: Origin) -> list[FoundRun]:
@@ -109,6 +126,12 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
         steps, effort = _from_turns(turns or [], header.answer)
     else:
         logged = msgspec.convert(record | {"trajectory": history}, _Planned, strict=False)
+        warnings += [
+            f"the steps' key `{key}` is not read"
+            for step in (*(record.get("plan") or ()), *history)
+            for key in _unread_keys(tuple(step))
+            if step[key]
+        ]
         steps, effort = _from_plan(logged.plan or [], logged.trajectory or [], warnings)
     check_size(header.question, len(steps))
     scenario = header.scenario

@@ -9,11 +9,11 @@ from spin_dspy.data.readers.found import Record, id_text
 
 # Each key's other names. Letter case, spaces, hyphens and underscores do not count.
 STEP_KEYS = {
-    "number": "step stepnumber tasknumber id stepid taskid",
+    "number": "step stepnumber tasknumber id stepid taskid index idx stepindex",
     "task": "taskdescription description instruction",
     "agent": "agentname server executor",
     "depends_on": "dependencies dependency depends deps dep needs need requires prerequisites "
-    "after blockedby",
+    "after blockedby dependencyids dependenttaskids upstream parents predecessors waitfor",
     "expected_output": "expected",
     "tool": "toolname",
     "args": "toolargs arguments parameters params toolinput input",
@@ -54,10 +54,15 @@ def renamed(step: Record, warnings: list[str]) -> Record:
     return ours
 
 
+def our_key(key: str) -> str:
+    """Our name for a step's key, or "" if it has none."""
+    return _OURS.get(_plain(key), "")
+
+
 @lru_cache(maxsize=256)
 def _meanings(keys: tuple[str, ...]) -> list[tuple[str, str]]:
     """Each key with our name for it. Our own spellings come first, so that they win."""
-    pairs = [(key, _OURS.get(_plain(key), "")) for key in keys]
+    pairs = [(key, our_key(key)) for key in keys]
     return sorted(pairs, key=lambda pair: pair[0] != pair[1])
 
 

@@ -1,5 +1,7 @@
 """The minimal form: one JSON object a run, for logs from any agent."""
 
+import re
+from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -32,7 +34,14 @@ FORMAT = "spin-run"
 VERSION = 1
 
 _STEP_LISTS = ("steps", "tasks", "subtasks", "plan")
-_GRAPH_KEYS = ("dependencies", "depends_on", "edges", "links")  # which belong in the steps
+_GRAPH_KEYS = (
+    "dependencies",
+    "depends_on",
+    "edges",
+    "links",
+    "graph",
+    "dag",
+)  # which belong in the steps
 _LABEL_KEYS = {"covered_at", "answered_at", "needed", "goals", "unscored", "complete", "sure"}
 _EMPTY_LABEL = (
     "an empty covered_at is read as a plan that never covers its query; "
@@ -91,7 +100,13 @@ def _recognises_loosely(record: Record) -> bool:
 
 
 def _folded(record: Record) -> Record:
-    return {key.strip().casefold().replace(" ", "_"): value for key, value in record.items()}
+    return {_our_spelling(key): value for key, value in record.items()}
+
+
+@lru_cache(maxsize=256)
+def _our_spelling(key: str) -> str:
+    """`Covered at`, `covered-at` and `coveredAt` are all `covered_at`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).casefold()
 
 
 def _as_ours(record: Record, warnings: list[str]) -> Record:
@@ -102,6 +117,11 @@ def _as_ours(record: Record, warnings: list[str]) -> Record:
         f"`{key}` is not read: give each step its `depends_on`"
         for key in _GRAPH_KEYS
         if record.get(key)
+    ]
+    warnings += [
+        f"`{key}` is not read: put its keys beside `query`"
+        for key in ("label", "labels", "outcome")
+        if isinstance(record.get(key), dict) and not _LABEL_KEYS.isdisjoint(record[key])
     ]
     if isinstance(listed, str):
         return record | {"steps": None, "draft": listed}
@@ -123,7 +143,7 @@ def _read(record: Record, origin: Origin) -> list[FoundRun]:
     record = _as_ours(record, warnings)
     logged = msgspec.convert(record, _Run, strict=False)
     if logged.steps is None and logged.draft is not None:
-        steps = planned_steps(logged.query, logged.draft)
+        steps = planned_steps(logged.query, logged.draft, warnings)
     else:
         check_size(logged.query, len(logged.steps or ()))
         steps = _records(logged.steps or [], warnings)
@@ -195,7 +215,10 @@ def _records(steps: list[_Step], warnings: list[str]) -> list[StepRecord]:
     named = [references(step.depends_on) for step in steps]
     positions = {id_text(step.number) or "": number for number, step in enumerate(steps, 1)}
     if "" in positions or not any(name in positions for names in named for name in names):
-        positions = {str(number): number for number in range(1, len(steps) + 1)}
+        counted = {str(number): number for number in range(1, len(steps) + 1)}
+        if "" not in positions and any(name in counted for names in named for name in names):
+            warnings.append("its dependencies name no step's id, so they are read as positions")
+        positions = counted
     records = []
     for number, (step, names) in enumerate(zip(steps, named, strict=True), 1):
         if "0" in names and "0" not in positions:

@@ -33,18 +33,21 @@ def read_plan_file(record: Record, origin: Origin) -> list[FoundRun]:
         raise Unreadable("not a saved plan: it does not begin with 'Question:'")
     # Planners often agree word for word, so equal text is a copy only under an equal name.
     content = content_hash((origin.path.rpartition("/")[2], text.split()))
-    return [FoundRun(Run(question, planned_steps(question, text)), content)]
+    warnings: list[str] = []
+    steps = planned_steps(question, text, warnings)
+    return [FoundRun(Run(question, steps), content, warnings=tuple(warnings))]
 
 
 def _read_reply(record: Record, _: Origin) -> list[FoundRun]:
     logged = msgspec.convert(record, _Reply)
-    steps = planned_steps(logged.query, logged.reply or "")
+    warnings: list[str] = []
+    steps = planned_steps(logged.query, logged.reply or "", warnings)
     run = Run(logged.query, steps, source=id_text(logged.planner) or "")
-    return [FoundRun(run, content_hash(logged))]
+    return [FoundRun(run, content_hash(logged), warnings=tuple(warnings))]
 
 
-def planned_steps(question: str, text: str) -> list[StepRecord]:
-    steps = read_steps(text)
+def planned_steps(question: str, text: str, warnings: list[str]) -> list[StepRecord]:
+    steps = read_steps(text, warnings)
     if not steps:
         raise Unreadable("the plan has no line such as '#Task1: ...'")
     check_size(question, len(steps))

@@ -24,8 +24,14 @@ _SPELLINGS = {
     "tools": "tools",
 }
 _KEYS = {word: key for key, words in _SPELLINGS.items() for word in words.split()}
-_COMMENT = re.compile(r"^(?:#|//|```|sep=.$).*|\s(?:#|//)\s.*")
-_BULLET = re.compile(r"(?:[-*+\u2022]|[0-9]{1,3}[.)])\s+")
+_COMMENT = re.compile(r"^(?:#|//|/\*|<!--|[;%] |-- |```|sep=.$).*|\s(?:#(?![0-9])|//\s).*")
+_BULLET = re.compile(r"(?:[*+]|[0-9]{1,3}[.)]|[a-z]\))\s+|[-\u2013\u2014\u2022\u25a0-\u25ff]\s*")
+_TITLE = re.compile(
+    r"\A\s*(?:[^|\n]{1,200}\n[-=]{3,}$|[\w ]{1,60} agents\n$"
+    r"|(?:available|allowed|list of|my|our) agents$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_MARKED = re.compile(r"[^\w\s]+\s|\[")
 _DELIMITER = re.compile(r"[\t;|,]")
 _BEFORE_DESCRIPTION = re.compile(r"[\t;|,]|: | [-\u2013\u2014] ")
 _LENIENT_CHARACTERS = 100_000  # the JSON5 parser is slow
@@ -45,7 +51,7 @@ def read_agents(path: Path) -> list[Agent]:
     text = read_text(path, 10 * MEGABYTE)
     is_json = re.search(r"^[ \t]*[\[{]", text, re.MULTILINE)
     try:
-        entries = _from_json(text) if is_json else _from_lines(text, path)
+        entries = _from_json(text, path) if is_json else _from_lines(text, path)
     except (ValueError, RecursionError, csv.Error) as error:
         cause = f"not valid JSON: {error}" if is_json else error
         raise InputError(f"{path}: {cause}") from error
@@ -65,15 +71,17 @@ def read_agents(path: Path) -> list[Agent]:
     return list(agents.values())
 
 
-def _from_json(text: str) -> list[dict[str, Any]]:
+def _from_json(text: str, path: Path) -> list[dict[str, Any]]:
     try:
         value = json.loads(text)
     except ValueError:
         if len(text) > _LENIENT_CHARACTERS:
             raise
         value = json5.loads(text)  # with comments or trailing commas
-    if isinstance(value, dict):
-        value = next((value[key] for key in value if plain(key) == "agents"), value)
+    if isinstance(value, dict) and (lists := [key for key in value if plain(key) == "agents"]):
+        for key in (key for key in value if key != lists[0]):
+            logger.warning("%s: ignored %r beside %r", path, key, lists[0])
+        value = value[lists[0]]
     if isinstance(value, dict) and not any(_KEYS.get(plain(key)) == "name" for key in value):
         return [
             {**(held if isinstance(held, dict) else {"description": held}), "name": name}
@@ -84,12 +92,20 @@ def _from_json(text: str) -> list[dict[str, Any]]:
 
 
 def _from_lines(text: str, path: Path) -> list[dict[str, Any]]:
+    if title := _TITLE.match(text):
+        logger.warning("%s: took %r for a title, not an agent", path, title[0].strip("-=\n "))
+        text = text[title.end() :]
+    items = [line for line in text.splitlines() if _BULLET.match(line.lstrip())]
+    indents = [len(line) - len(line.lstrip()) for line in items]
+    if items and max(indents) > min(indents) + 1:
+        nested = items[indents.index(max(indents))].strip()
+        raise ValueError(f"{nested!r} is nested under another item; give one flat list")
     lines = [_COMMENT.sub("", line.strip(" \xa0")) for line in text.splitlines()]
     lines = [line for line in lines if re.search(r"\w", line) and not line.endswith(":")]
     header = next((n for n, line in enumerate(lines[:-1]) if _is_header(line)), None)
     first = next((n for n, line in enumerate(lines) if _BULLET.match(line)), 0)
-    for title in lines[: first if header is None else header]:
-        logger.warning("%s: took %r for a title, not an agent", path, title)
+    for line in lines[: first if header is None else header]:
+        logger.warning("%s: took %r for a title, not an agent", path, line)
     if header is None:
         return _from_list(lines[first:])
     if not (delimiter := _DELIMITER.search(lines[header])):
@@ -128,4 +144,7 @@ def _from_list(lines: list[str]) -> list[dict[str, Any]]:
 
 def _name(text: str) -> str:
     bullet = _BULLET.match(text)
-    return text[bullet.end() if bullet else 0 :].strip(' "*`')
+    name = text[bullet.end() if bullet else 0 :]
+    if _MARKED.match(name):
+        raise ValueError(f"{text!r} starts with a mark; remove it, or put the name in quotes")
+    return name.strip(" \"'*`")

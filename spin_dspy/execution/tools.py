@@ -7,7 +7,7 @@ from spin_dspy.errors import SpinError
 from spin_dspy.execution.records import as_text, cut_to
 from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.references import awaits_an_output
+from spin_dspy.plan.references import awaits_an_output, placeholders
 from spin_dspy.plan.steps import NO_TOOL, Step
 
 MAX_DESCRIPTION = 600
@@ -25,6 +25,9 @@ class ToolCaller:
             return step
         named = self.tools.get(step.tool or "")
         args = step.args or {}
+        if missing := [number for number in placeholders(args) if number not in inputs]:
+            # The model would have to guess the value.
+            raise SpinError(f"its arguments use step {missing[0]}, which it does not depend on")
         given = named and (step.args is not None or not named.arguments)
         is_open = awaits_an_output(args, step.depends_on)
         if named and given and not named.problems(args) and not is_open:

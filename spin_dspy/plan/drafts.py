@@ -31,6 +31,8 @@ from spin_dspy.plan.text import render_kept
 ANY_AGENT = Agent("Executor", "Does any step.")  # for repair, where nobody has named an agent
 _FORMS = "text, a list of steps (strings, dicts or objects), or an object with such a list"
 _TAG = re.compile(r"^\[([^\]]+)\]|^([^:]+):|\((?:agent: ?)?([^()]+)\)\W{0,3}$", re.IGNORECASE)
+_AGENT_LINE = re.compile(r"^\W{0,20}agent\W{0,3}:(.+)", re.IGNORECASE | re.MULTILINE)
+_FENCED = re.compile(r"```(?:json)?\n(.*)```", re.DOTALL)
 
 
 def read_draft(draft: Any, agents: Sequence[Agent], named: bool = True) -> "Draft":
@@ -43,8 +45,11 @@ def read_draft(draft: Any, agents: Sequence[Agent], named: bool = True) -> "Draf
         steps = [step for copy in read_copies(draft)[1] for step in copy.steps]
         if not steps or not (named or any(map(own_agent, steps))):
             with suppress(ValueError, RecursionError):
-                return _Json(json.loads(draft), agents, named)
-        if not any(step.fields for step in steps) and (listed := read_list(draft)):
+                fenced = _FENCED.fullmatch(draft.strip())
+                return _Json(json.loads(fenced[1] if fenced else draft), agents, named)
+        fields = {name for step in steps for name in step.fields}
+        is_plain = not fields or (fields == {"agent"} and "#agent" not in draft.lower())
+        if is_plain and (listed := read_list(draft)):
             return _List(listed, agents, named)
         return Draft(draft, agents, () if named else steps)
     return Draft(draft, agents)
@@ -141,7 +146,8 @@ def _tag_with_agents(steps: Sequence[WrittenStep], agents: Sequence[Agent]) -> N
     """Read "Sensors: fetch", "[Sensors] fetch" and "fetch (Sensors)", for `never_skip`'s sake."""
     names = {plain(agent.name): agent.name for agent in agents}
     for step in steps:
-        tags = (plain("".join(tag)) for tag in _TAG.findall(step.task.text))
+        found = _AGENT_LINE.findall(step.task.text) + _TAG.findall(step.task.text)
+        tags = (plain("".join(tag)) for tag in found)
         name = next((names[tag] for tag in tags if tag in names), None)
         if name or len(agents) == 1:
             step.fields["agent"] = [Field(name or agents[0].name, None)]
@@ -277,9 +283,11 @@ def _row(item: Any, position: int) -> dict[str, Any]:
     keys = keys_of(row)
     if "task" not in keys:
         raise InputError(f"step {position} of the draft has no 'task' or 'description'")
-    # A default of no dependencies does not say that the step has none.
-    if isinstance(item, BaseModel) and keys.get("depends_on") not in (None, *item.model_fields_set):
-        del row[keys["depends_on"]]
+    # Neither null nor a default that was never set says that the step needs nothing.
+    if key := keys.get("depends_on"):
+        is_unset = isinstance(item, BaseModel) and key not in item.model_fields_set
+        if is_unset or row[key] is None:
+            del row[key]
     return row
 
 

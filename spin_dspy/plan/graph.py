@@ -69,11 +69,12 @@ def wording(task: str) -> str:
     return " ".join(task.casefold().split()).rstrip(". ")
 
 
-def repeats(steps: Sequence[Step]) -> dict[int, int]:
+def repeats(steps: Sequence[Step], same_output: bool = False) -> dict[int, int]:
     """Map each repeat to the step that it repeats.
 
     A repeat gives the same task, tool and arguments to the same agent, with no new input. The
-    same words applied to another step's output are new work.
+    same words applied to another step's output are new work. With `same_output`, so is a step
+    that is expected to give something else.
     """
     found: dict[int, int] = {}
     by_inputs: dict[tuple[object, ...], int] = {}
@@ -82,7 +83,8 @@ def repeats(steps: Sequence[Step]) -> dict[int, int]:
         arguments = json.dumps(
             rewrite_references(step.args or {}, found, step.depends_on), sort_keys=True, default=str
         )
-        work = (wording(rewrite_references(step.task, found)), step.agent, step.tool, arguments)
+        words = f"{wording(step.task)}\n{wording(step.expected_output) if same_output else ''}"
+        work = (rewrite_references(words, found), step.agent, step.tool, arguments)
         inputs = frozenset(found.get(number, number) for number in step.depends_on)
         if (work, inputs) in by_inputs:
             found[step.number] = by_inputs[work, inputs]

@@ -19,24 +19,37 @@ _PLACEHOLDERS = (
     rf"#S<?({LABEL})",
     rf"(?:\$\{{|\{{\{{) ?({_NUMBER})(?=[ .\[}}])",  # ${1}, {{1.output}}
     rf"(?:[{{<](?:[\w ]{{0,60}}[_. ])?|\$)(?:step|task)s?[_ .\[-]?({_NUMBER}(?:[a-z]\b)?)",
-    rf"[{{$](?:output|result)_({_NUMBER})",
+    rf"(?:\{{ ?|\$)(?:output|result|res|out)s?[_.\[]?({_NUMBER})",
+    rf"\{{ ?(?:[STE]|(?:step|task)s\[['\"])({_NUMBER})(?=[ .\[}}'\"])",  # {S1}, {{ tasks['1'] }}
     rf"<(?:GENERATED|resource)>-({_NUMBER})",
     rf"\b(?:output|result)s?[ _](?:of|from)[ _]{_WORD}({LABEL})",
-    rf"{_WORD}({_NUMBER})(?=\.(?:output|result))",
+    rf"{_WORD}({_NUMBER})(?=[._](?:output|result))",
+    rf"\bfrom step ({LABEL})(?! of (?!the plan)| to |[-\u2013][0-9])",
 )
-_EVIDENCE = r"(?-i:#E([0-9]{1,2})\b)"  # ReWOO's; in a sentence it may be an error code
+# In a sentence, ReWOO's #E1 may be an error code. The rest are an argument's whole value.
+_IN_A_VALUE = (
+    r"(?-i:#E([0-9]{1,2})\b)",
+    r"^(?:\{|\$[ST]|\[?step[ _]?)([0-9]{1,3})[}\]]?$",
+    r"^\$([0-9]{1,4})(?=\.[a-z_]|\[)",
+)
 _MENTIONS = (
     rf"{_WORD}({LABEL})(?! of (?!the plan))",
     rf"\b(?:tasks|steps)\s({LABEL}(?:(?:,\s?|,?\s(?:and|or|&|to|through)\s|[-\u2013]){LABEL})*)",
 )
 _PLACEHOLDER = re.compile("|".join(_PLACEHOLDERS), re.IGNORECASE)
-_IN_ARGUMENTS = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE)), re.IGNORECASE)
-_REFERENCE = re.compile("|".join((*_PLACEHOLDERS, _EVIDENCE, *_MENTIONS)), re.IGNORECASE)
+_IN_ARGUMENTS = re.compile("|".join((*_PLACEHOLDERS, *_IN_A_VALUE)), re.IGNORECASE)
+_REFERENCE = re.compile("|".join((*_PLACEHOLDERS, *_IN_A_VALUE, *_MENTIONS)), re.IGNORECASE)
 _LABELS = re.compile(rf"({LABEL})(?:(?:[-\u2013]| to | through )({_NUMBER}))?", re.IGNORECASE)
 _DOLLAR = re.compile(r"(?<![\w$])\$([0-9]{1,4})(?![\w/]|[.,][0-9])")
 _ABOUT_MONEY = re.compile("price|cost|budget|fee|usd", re.IGNORECASE)
 # Stand-ins for an output that do not say, by our numbers, which step's.
 _UNNUMBERED = re.compile(r"^<[^<>\"]+>$|<node-[0-9]|\$\$PREV")
+_FROM_ZERO = re.compile(r"(?:<node-|\$\$PREV\[)([0-9]{1,9})")
+_PREVIOUS = re.compile(
+    r"\b(?:previous|preceding)[ _](?:step|task)(?![a-z])"
+    r"|[{<$]prev(?:ious)?(?:_output|_result)?[}>.]",
+    re.IGNORECASE,
+)
 
 
 def as_label(text: str) -> Label:
@@ -76,11 +89,21 @@ def argument_steps(args: Any, declared: Collection[Label] | None) -> list[Label]
     return found
 
 
+def counted_from_zero(args: Any) -> list[int]:
+    """The numbers in `<node-0>` and `$$PREV[0]`, which most planners count from 0."""
+    return [int(number) for _, text in _texts(args) for number in _FROM_ZERO.findall(text)]
+
+
+def names_the_previous_step(value: Any) -> bool:
+    return any(_PREVIOUS.search(text) for _, text in _texts(value))
+
+
 def awaits_an_output(args: Any, depends_on: Collection[int]) -> bool:
     """Whether arguments still hold a stand-in for an output, so that no tool may be given them."""
     return any(
         _IN_ARGUMENTS.search(text)
         or _UNNUMBERED.search(text)
+        or _PREVIOUS.match(text)
         or any(int(number) in depends_on for number in _DOLLAR.findall(text))
         for _, text in _texts(args)
     )
@@ -97,7 +120,8 @@ def rewrite_references(
 
     def rewrite(match: re.Match[str]) -> str:
         start, end = match.span(match.lastindex or 0)
-        if match.re is _DOLLAR and int(match[1]) not in dollars:
+        is_done = match.re is _DOLLAR and _REFERENCE.match(match.string, match.start())
+        if is_done or (match.re is _DOLLAR and int(match[1]) not in dollars):
             return match[0]
         labels = re.sub(LABEL, renumber, match.string[start:end], flags=re.IGNORECASE)
         return match.string[match.start() : start] + labels + match.string[end : match.end()]

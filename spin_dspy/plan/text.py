@@ -1,13 +1,14 @@
 """Reading a plan in any dialect, and writing it back in the same one."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from spin_dspy.plan.graph import renumber
 from spin_dspy.plan.parse import plain_lines, read_copies, split_header
 from spin_dspy.plan.parse.keys import SPELLINGS, FieldName
 from spin_dspy.plan.parse.lines import continues
 from spin_dspy.plan.parse.values import read_dependencies
+from spin_dspy.plan.parse.written import WrittenStep
 from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Dialect, Plan, Step
 
@@ -27,22 +28,35 @@ def dialect_of(text: str) -> Dialect:
     return copies[0].dialect if copies else "spin"
 
 
-def read_steps(text: str) -> list[Step]:
-    """Every task of a logged plan, numbered by position. Repeats and unknown agents are kept."""
+def read_steps(text: str, warnings: list[str] | None = None) -> list[Step]:
+    """Every task of a logged plan, numbered by position. Repeats and unknown agents are kept.
+
+    A dependency on no earlier step is dropped, and added to `warnings`.
+    """
     try:
         _, copies = read_copies(text)
     except InvalidPlan:
         return []
     copies = [copy for copy in copies if copy.in_rows == copies[0].in_rows]
     written = [step for copy in copies for step in copy.steps if step.task.text]
+    positions = {step.label: number for number, step in enumerate(written, 1)}
+    if None in positions or len(positions) < len(written):
+        positions = {number: number for number in range(1, len(written) + 1)}
+
+    def needs(step: WrittenStep, number: int) -> Iterator[int]:
+        for label in read_dependencies(step.text("depends_on")) or ():
+            if positions.get(label, number) < number:
+                yield positions[label]
+            elif warnings is not None:
+                cause = f"step {label}, which is not before it"
+                warnings.append(f"step {number} depends on {cause}; that dependency is dropped")
+
     return [
         Step(
             number=number,
             task=step.task.text,
             agent=step.text("agent"),
-            depends_on=[
-                n for n in read_dependencies(step.text("depends_on")) or () if n in range(1, number)
-            ],
+            depends_on=list(needs(step, number)),
             expected_output=step.text("expected_output"),
             tool=step.tool(),
             args=step.args(),

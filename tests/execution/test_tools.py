@@ -38,6 +38,13 @@ def test_dspy_tools_with_planned_arguments_need_no_model():
     assert "no model is set" in run.steps[2].error
 
 
+def test_no_value_is_guessed_for_the_output_of_a_step_that_is_not_a_dependency():
+    steps = calls(("add", {"a": 2}), ("add", {"a": "{step_1}"}), agent="kit")
+    steps[1] = steps[1].model_copy(update={"depends_on": []})
+    run = execute(steps, [Agent("kit", "", [dspy.Tool(add)])])
+    assert run.steps[1].error == "its arguments use step 1, which it does not depend on"
+
+
 def test_faulty_arguments_go_back_to_the_model_with_their_problems():
     def arguments(inputs):
         return {"a": 4} if "is not of type 'integer'" in inputs["problems"] else {"a": "four"}

@@ -237,3 +237,17 @@ def test_trials_that_differ_only_in_their_timing_are_not_copies(record):
     write("logs/copy.json", dict(reversed((record | {"wall_clock": 2}).items())))
     logs = read_logs("logs")
     assert (len(logs.runs), logs.copies) == (2, ["logs/copy.json"])
+
+
+def test_a_logged_plans_dependencies_go_by_its_own_numbers():
+    draft = "#Task0: a\n#Task1: b\n#Dependency1: #S0\n#Task2: c\n#Dependency2: #S1, #S9\n"
+    logs = read_logs({"query": QUERY, "draft": draft})
+    assert [step.depends_on for step in logs.runs[0].steps] == [[], [1], [2]]
+    assert "step 9" in logs.warnings[0]
+
+
+def test_a_question_with_a_plan_keeps_its_dependencies_and_its_label():
+    plan = [{"task": "a"}, {"task": "b", "needs": [1]}]
+    [run] = read_logs({"question": QUERY, "plan": plan, "coveredAt": 1}).runs
+    assert (run.steps[1].depends_on, run.covered_at) == ([1], 1)
+    assert "`needs`" in read_logs({"question": QUERY, "trajectory": plan}).warnings[0]

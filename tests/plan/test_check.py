@@ -80,6 +80,8 @@ def test_it_filters_standard_input_without_heavy_imports():
         "The kiln team\n1. **A**: reads\n2. **B**: writes\n",
         "Agents:\nA - reads\nB - writes\n",
         "Name\nA\nB\n",
+        "Kiln team\n---------\nA\nB #new\n",
+        "Available agents\n; ours\n-A\n\u2013 B\n",
         'Our team;\n;\nDescription;AGENT\n"reads; lists";A\nwrites;B\n',
         "| Agent | Description |\n|---|---|\n| A | reads |\n| B | writes |\n",
         '// ours\n["A", "B",]',
@@ -93,7 +95,20 @@ def test_agent_files(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[", "{}", "[1]", "A, B, C", "- name: A", "- A\nB", '[{"nam": "A"}]', '["A", " "]']
+    "text",
+    [
+        "",
+        "[",
+        "{}",
+        "[1]",
+        "A, B, C",
+        "- name: A",
+        "- A\nB",
+        "- A\n  - its tool",
+        "- [ ] A",
+        '[{"nam": "A"}]',
+        '["A", " "]',
+    ],
 )
 def test_a_bad_agent_file_is_named(text):
     Path("bad.json").write_text(text)

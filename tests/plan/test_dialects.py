@@ -26,6 +26,8 @@ REASONING = [
     "%s\nWait, that is too much. Revised plan:\n\n",
     "First draft:\n%s\nFinal plan:\n",
 ]
+# After these, only a number that is used again shows that the steps are not one plan.
+UNMARKED = ["<musing>\n%s\n</musing>\n", "%s\nA better plan:\n", "%s\nPlan corrig\u00e9 :\n"]
 
 
 def random_dag(rng):
@@ -125,12 +127,13 @@ def as_json(rng, rows):
         return rng.choice([text] * 8 + [repr(value), re.sub(r"\}\n", "},\n", text)])
 
     if rows[1:] and rng.random() < 0.2:
-        return f"Part one:\n```json\n{dump(rows[:1])}\n```\nPart two:\n{dump(rows[1:])}\n"
+        parts = rng.choice(["Part one:\n```json\n%s\n```\nPart two:\n%s\n", "%s and then %s\n"])
+        return parts % (dump(rows[:1]), dump(rows[1:]))
     return rng.choice(["%s\n", "```json\n%s\n```\n", "<plan>%s</plan>\n"]) % dump(rows)
 
 
-def write(rng, dag, form):
-    start = rng.choice([1, 1, 1, 0])
+def write(rng, dag, form, starts=(1, 1, 1, 0)):
+    start = rng.choice(starts)
     labels = list(range(start, start + len(dag)))
     if form in (as_lines, as_json) and len(dag) > 2 and rng.random() < 0.15:
         labels = [1, "2a", "2b", *range(3, len(dag))]
@@ -141,7 +144,10 @@ def write(rng, dag, form):
 
 
 def reply(rng, dag, form):
-    text, damage = write(rng, dag, form), rng.randrange(8)
+    text, damage = write(rng, dag, form), rng.randrange(9)
+    if damage == 8:
+        draft, text = (write(rng, each, form, starts=[1]) for each in (random_dag(rng), dag))
+        return rng.choice(UNMARKED) % draft + text
     if damage in (0, 1):
         return rng.choice(REASONING) % write(rng, random_dag(rng), form) + text
     if damage == 2:
@@ -162,7 +168,7 @@ def by_thing(steps):
 
 
 def test_the_same_dag_or_a_refusal():
-    results = Counter()
+    results, misread = Counter(), []
     for seed in range(CASES):
         rng = random.Random(seed)
         dag = random_dag(rng)
@@ -174,7 +180,10 @@ def test_the_same_dag_or_a_refusal():
             results["cut off" if text.endswith("Inspect") else "refused"] += 1
             continue
         meant = sorted((t, agent, sorted(dag[n][0] for n in needs)) for t, agent, needs in dag)
-        assert by_thing(steps) == meant, f"seed {seed}:\n{text}"
-        results["the same"] += 1
-    print(dict(results))
+        if by_thing(steps) == meant:
+            results["the same"] += 1
+        else:
+            misread.append((seed, text))
+    print(dict(results), "misread:", [seed for seed, _ in misread])
+    assert not misread, misread[0][1]
     assert results["the same"] > 10 * results["refused"]

@@ -56,6 +56,7 @@ FORMS = {
     "a model": lambda tasks: Checklist(title="Kiln", steps=tasks),
     "a dict": lambda tasks: {"goal": "Kiln", "plan": list(tasks)},
     "dicts": lambda tasks: [{"task": task, "note": 1} for task in tasks],
+    "a to-do list": lambda tasks: [{"content": task, "needs": None} for task in tasks],
     "models": lambda tasks: [Job(id=n, description=task) for n, task in enumerate(tasks)],
     "steps": lambda tasks: [Step(number=n, task=t, agent="A") for n, t in enumerate(tasks, 1)],
     "numbered": lambda tasks: f"My plan:\n\n{listed(NUMBERED, tasks)}\nShall I start?",
@@ -74,6 +75,18 @@ def test_steps_with_no_dependencies_are_a_chain_and_come_back_as_they_came(form)
     assert [step.depends_on for step in plan.steps] == CHAIN
     assert keep(form(TASKS), {1, 2}) == form(TASKS[:2])
     assert keep(form(TASKS), {1, 2, 3}) == form(TASKS)
+
+
+def test_fenced_json_is_a_chain_too():
+    text = json.dumps([{"action": task} for task in TASKS])
+    assert [step.depends_on for step in read(f"```json\n{text}\n```")[1].steps] == CHAIN
+
+
+def test_a_numbered_list_may_name_each_agent_on_a_line_of_its_own():
+    first, second = f"1. Fetch\n   Agent: {SENSORS}\n", f"2. Plot\n   Agent: {FORECASTS}\n"
+    steps = read(first + second, AGENTS)[1].steps
+    assert [(s.agent, s.depends_on) for s in steps] == [(SENSORS, []), (FORECASTS, [1])]
+    assert keep(first + second, {1}, AGENTS) == first
 
 
 def test_a_repeat_in_a_list_is_the_users_to_make():

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from spin_dspy.plan.agents import Agent, Agents, as_agents
 from spin_dspy.plan.graph import repeats, with_numbers, wording
 from spin_dspy.plan.mend.agents import AgentNames, assign_agents, is_no_task, own_agent
-from spin_dspy.plan.mend.copies import in_order_of_preference
+from spin_dspy.plan.mend.copies import in_order_of_preference, rival_of
 from spin_dspy.plan.mend.dependencies import Numbering, in_order
 from spin_dspy.plan.parse import read_copies, split_header
 from spin_dspy.plan.parse.keys import says_what_to_do
@@ -43,6 +43,8 @@ def mend_text(text: str, agents: Sequence[Agent]) -> Plan:
         except InvalidPlan as error:
             problems = problems or error.problems
             continue
+        if rival := rival_of(copy, copies):
+            raise InvalidPlan([rival])
         # The strict rules may find no fault in lines that are not this copy's, or not all of it.
         named = [step.agent for step in plan.steps if step.agent]
         faults = validate(text, agents or named).problems if named else []
@@ -157,7 +159,7 @@ def _read_step(source: WrittenStep, position: int, task: str, numbering: Numberi
 def _without_repeats(
     steps: list[Step], written: Sequence[WrittenStep], findings: Findings
 ) -> list[Step]:
-    repeated = repeats(steps)
+    repeated = repeats(steps, same_output=True)
     kept = [step for step in steps if step.number not in repeated]
     if len(kept) == len(written):
         return kept

@@ -6,11 +6,14 @@ from itertools import takewhile
 
 from spin_dspy.plan.graph import wording
 from spin_dspy.plan.parse import cues
+from spin_dspy.plan.parse.keys import plain
+from spin_dspy.plan.parse.values import read_dependencies
 from spin_dspy.plan.parse.written import Copy
 from spin_dspy.plan.problems import InvalidPlan, Problem
 
 _SHARED_WORDS = 0.4  # of the shorter copy's, for two copies to be about the same query
 _MOST_CORRECTIONS = 2  # past this a model is in a loop, and only its first correction counts
+_CLOSING_TAG = re.compile(r"</([\w:-]{1,40})>")
 _TEMPLATE = re.compile(r"<[^<>]*>|[.\u2026]*")
 
 
@@ -21,14 +24,11 @@ def in_order_of_preference(copies: Sequence[Copy]) -> list[Copy]:
     end of a step. Neither kind of copy is offered. Raises `InvalidPlan` if the second copy may be
     the rest of the first.
     """
-    real = [copy for copy in copies if _has_substance(copy) or (copy.cut_off and _withdraws(copy))]
-    if not real:
+    if not (real := _for_this_query(copies)):
         return list(copies[-1:])
-    while real[1:] and _says(real[0], cues.NOT_THE_ANSWER) and _answers(real[1]):
-        real.pop(0)
     first, first_tasks, first_words = real[0], _tasks(real[0]), _words(real[0])
     offered = [first]
-    for copy in takewhile(lambda copy: not _says(copy, cues.ANOTHER_QUERY), real[1:]):
+    for copy in real[1:]:
         words = _words(copy)
         related = len(words & first_words) >= _SHARED_WORDS * min(len(words), len(first_words))
         if _withdraws(copy) or (related and not _is_start_of(_tasks(copy), first_tasks)):
@@ -37,7 +37,62 @@ def in_order_of_preference(copies: Sequence[Copy]) -> list[Copy]:
             message = "these steps may replace those before or follow them; write one whole plan"
             raise InvalidPlan([Problem("PLAN_AMBIGUOUS", message, copy.line)])
     corrections = len(list(takewhile(_withdraws, offered[1:])))
-    return offered[1 if corrections > _MOST_CORRECTIONS else corrections :]
+    offered = offered[1 if corrections > _MOST_CORRECTIONS else corrections :]
+    replacing = [copy for copy in _later_words(offered[0], real) if _replaces(copy)]
+    return replacing[-1:] or offered
+
+
+def rival_of(chosen: Copy, copies: Sequence[Copy]) -> Problem | None:
+    """The problem, if the planner went on to a different plan and did not say which it means."""
+    later = _later_words(chosen, _for_this_query(copies))
+    if not later or _content(later[-1]) == _content(chosen):
+        return None
+    message = f"this plan differs from the one at line {chosen.line}; write one whole plan"
+    return Problem("PLAN_AMBIGUOUS", message, later[-1].line)
+
+
+def _for_this_query(copies: Sequence[Copy]) -> list[Copy]:
+    """From the planner's first answer up to any question that it then puts to itself."""
+    real = [copy for copy in copies if _has_substance(copy) or (copy.cut_off and _withdraws(copy))]
+    while real[1:] and _is_set_aside(real[0], real[1]):
+        real.pop(0)
+    return [*real[:1], *takewhile(lambda copy: not _says(copy, cues.ANOTHER_QUERY), real[1:])]
+
+
+def _is_set_aside(copy: Copy, following: Copy) -> bool:
+    """Whether a copy is introduced as no answer, or stands in a tag that the next is outside of."""
+    before, between = " ".join(copy.introduction), " ".join(following.introduction)
+    if (tag := _CLOSING_TAG.search(between)) and f"<{tag[1]}" in before:
+        return f"<{tag[1]}" not in between and not cues.ANSWER.search(tag[1].replace("_", " "))
+    return _says(copy, cues.NOT_THE_ANSWER) and _answers(following)
+
+
+def _later_words(copy: Copy, real: list[Copy]) -> list[Copy]:
+    """The plans after a copy that may be meant in its place. None, if the model loops.
+
+    The same copy, begun again and cut off, is no other plan.
+    """
+    if not real or len(real) > _MOST_CORRECTIONS + 1:
+        return []
+    later = real[_index(copy, real) + 1 :]
+    later = [other for other in later if not _says(other, cues.ALTERNATIVE)]
+    written = "\n".join(_tasks(copy))
+    return [c for c in later if not (c.cut_off and written.startswith("\n".join(_tasks(c))))]
+
+
+def _index(copy: Copy, copies: list[Copy]) -> int:
+    return next(index for index, other in enumerate(copies) if other is copy)
+
+
+def _replaces(copy: Copy) -> bool:
+    return _withdraws(copy) or any(map(cues.REPLACEMENT.search, copy.introduction[-2:]))
+
+
+def _content(copy: Copy) -> list[object]:
+    return [
+        (task, plain(s.text("agent")), read_dependencies(s.text("depends_on")), s.tool(), s.args())
+        for task, s in zip(_tasks(copy), copy.steps, strict=True)
+    ]
 
 
 def _has_substance(copy: Copy) -> bool:
@@ -58,7 +113,7 @@ def _answers(copy: Copy) -> bool:
 
 
 def _may_go_on(first: Copy, second: Copy) -> bool:
-    if _withdraws(second) or set(_tasks(first)) & set(_tasks(second)):
+    if _replaces(second) or set(_tasks(first)) & set(_tasks(second)):
         return False
     return (first.in_rows and second.in_rows) or _says(second, cues.MORE_OF_THE_PLAN)
 

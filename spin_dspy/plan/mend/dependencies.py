@@ -12,15 +12,17 @@ from spin_dspy.plan.problems import quoted
 from spin_dspy.plan.references import (
     Label,
     argument_steps,
+    counted_from_zero,
     label_order,
     mentioned_steps,
+    names_the_previous_step,
     placeholders,
 )
 from spin_dspy.plan.validate import unreadable_dependency
 
 # "in parallel with step 1" names a step that is not needed.
 _BESIDE = re.compile(
-    r"(?:parallel (?:with|to)|alongside|independent(?:ly)? of|unlike) \S+ ?\d*", re.I
+    r"(?:parallel (?:with|to)|alongside|independent(?:ly)? of|unlike) (?:the )?\S+ ?\d*", re.I
 )
 
 
@@ -81,6 +83,14 @@ class Numbering:
             elif label in certain or label in range(1, position) or len(found) > 1:
                 message = f"step {position} refers to step {label}, {fault[1]}"
                 self.findings.problem(fault[0], message, line)
+        if position > 1 and not needs and names_the_previous_step([prose, args]):
+            needs.append(position - 1)
+            message = f"step {position} refers to the previous step, so it depends on it"
+            self.findings.change("DEPENDENCY_ADDED", message, step.task.line)
+        for number in counted_from_zero(args):
+            if {number + 1, self.unique.get(number)}.isdisjoint(needs):
+                message = f"step {position} uses the output numbered {number}; list its step"
+                self.findings.problem("DEPENDENCY_AMBIGUOUS", message, step.line("args"))
         return needs
 
     def _is_later(self, found: list[int], step: WrittenStep) -> bool:

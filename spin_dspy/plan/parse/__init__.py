@@ -1,6 +1,7 @@
 """Finding each copy of a plan in a planner's reply, in any form, faults and all."""
 
 import re
+from itertools import pairwise
 
 from spin_dspy.plan.parse.fields import scan
 from spin_dspy.plan.parse.structured import read_structured
@@ -48,8 +49,6 @@ def is_json(reply: str) -> bool:
 def read_copies(text: str) -> tuple[list[Copy], list[Copy]]:
     """The copies of a plan that cannot stand as the answer, and those that can."""
     reasoning, answer = split_reasoning(text)
-    if not answer.strip():
-        reasoning, answer = "", reasoning
     drafts, copies = scan(reasoning.split("\n")), scan(answer.split("\n"))
     has_fields = any(step.fields for copy in copies for step in copy.steps)
     try:
@@ -59,12 +58,19 @@ def read_copies(text: str) -> tuple[list[Copy], list[Copy]]:
             raise
         in_rows = []
     if in_rows and (is_json(answer) or not has_fields):
-        copies = in_rows
+        lines = answer.split("\n")
+        copies = [copy for copy in copies if lines[copy.line - 1].startswith("#Task")]
+        copies = sorted(in_rows + copies, key=lambda copy: copy.line)
     elif in_rows:
-        # Rows among or before lines such as "#Task1: ..." are arguments, or a summary.
+        # Rows among lines such as "#Task1: ..." are arguments.
         final = copies[-1].steps[-1]
         last = max(final.line(name) or 0 for name in ("task", *final.fields))
-        copies += [copy for copy in in_rows if copy.line > last]
+        before = [copy for copy in in_rows if copy.line < copies[0].line]
+        copies = before + copies + [copy for copy in in_rows if copy.line > last]
+    for before_it, copy in reversed(list(pairwise(copies))):
+        if copy.in_rows != before_it.in_rows:  # each form's reader took the other's text for prose
+            earlier = set(before_it.introduction)
+            copy.introduction[:] = [line for line in copy.introduction if line not in earlier]
     if _STILL_THINKING.match(answer):
         message = "the reply was cut off: it ends inside its reasoning; write the whole plan"
         for copy in copies:

@@ -13,9 +13,11 @@ WITHDRAWAL = re.compile(
     r"|^\W{0,9}(?:final(?: answer)?|corrected|updated)\W*$",
     re.IGNORECASE,
 )
+# A model that runs on may write the rest of the conversation too.
+NEXT_TURN = re.compile(r"^\W{0,9}(?:user|human)(?: ?:|\W*$)", re.IGNORECASE)
 ANOTHER_QUERY = re.compile(
-    r"^\W{0,9}(?:user\W*$"
-    r"|(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:)",
+    rf"{NEXT_TURN.pattern}"
+    r"|^\W{0,9}(?:(?:new|next) )?(?:question|query|problem(?: to solve)?|instruction) ?:",
     re.IGNORECASE,
 )
 # Before a copy that is not the planner's answer: its own first try, or a quotation of the query.
@@ -27,6 +29,16 @@ NOT_THE_ANSWER = re.compile(
     re.IGNORECASE,
 )
 ANSWER = re.compile(r"\b(?:plan|answer|response|assistant|output)\b.{0,60}$", re.IGNORECASE)
+REPLACEMENT = re.compile(
+    r"\b(?:new|better|improved|optimi[sz]ed|simplified|simpler|modified|rewritten|refined|adjusted"
+    r"|complete|generated) (?:plan|version)\b|\b(?:this|the following) instead\b"
+    r"|\b(?:final answer is|my (?:response|answer))\W*$|\bthat(?:.s| is) wrong",
+    re.IGNORECASE,
+)
+ALTERNATIVE = re.compile(
+    r"\b(?:alternative(?:ly)?|for (?:example|comparison)|(?:another|a shorter) way)\b",
+    re.IGNORECASE,
+)
 MORE_OF_THE_PLAN = re.compile(
     r"\b(?:part|phase|stage) (?:2|two|ii|b)\b|\bcontinued\b"
     r"|\b(?:remaining|additional) (?:step|task)",

@@ -12,6 +12,7 @@ from spin_dspy.plan.parse.keys import FieldName, may_list_needs
 from spin_dspy.plan.parse.lines import (
     FIELD,
     FIRST_TASK,
+    HEADING,
     LAYOUT,
     LIST_ITEM,
     OTHER_FIELD,
@@ -30,6 +31,7 @@ from spin_dspy.plan.references import LABEL, Label, as_label
 _LOOKS_LIKE_A_TASK = re.compile(
     rf"\W{{0,20}}(?:#step|task ?)<?(?P<label>{LABEL})[>* ]{{0,4}}[-\u2013\u2014:.)=]", re.IGNORECASE
 )
+_ODDLY_NUMBERED = re.compile(r"\W{0,20}#(?:agent|server)(?!s\b)[^\s:]{1,12}:", re.IGNORECASE)
 _TABLE_COLUMNS: tuple[FieldName, ...] = ("agent", "depends_on", "expected_output")
 
 
@@ -68,7 +70,8 @@ class _Reader:
         self.strays: list[tuple[FieldName | None, Field]] = []  # what no step took
         self._open: tuple[FieldName | None, Field, list[str]] | None = None
         self._withdrawn = False  # prose has taken back the steps so far
-        self._awaits_list = False  # the open field ended in a colon, and a blank line followed
+        self._awaits_list = False  # the open field ended in ":" or ",", and a blank line followed
+        self._item: Label | None = None  # the number of the latest list item in the prose
         self._listed: dict[Label | None, WrittenStep] = {}  # tasks with no field under them
 
     def add_field(self, line: FieldLine, number: int) -> None:
@@ -94,7 +97,7 @@ class _Reader:
             owner.says_server |= line.key.lower() == "server"
         else:
             owner.extras[line.key] = value
-        self.prose, self._withdrawn = [], False
+        self.prose, self._withdrawn, self._item = [], False, None
         self._open = (line.name, value, [line.text])
 
     def _owner(self, line: FieldLine) -> WrittenStep | None:
@@ -112,10 +115,10 @@ class _Reader:
             return
         if self._open:
             parts = self._open[2]
-            if not text.strip() and parts[-1].rstrip().endswith(":"):
+            if not text.strip() and parts[-1].rstrip().endswith((":", ",")):
                 self._awaits_list = True
                 return
-            follows = LIST_ITEM.match(text) or not self._awaits_list
+            follows = not self._awaits_list or LIST_ITEM.match(text) or only_names_steps(text)
             self._awaits_list = False
             if follows and goes_on(self._open[0], parts, text):
                 parts.append(text)
@@ -125,6 +128,14 @@ class _Reader:
             self.strays.append((bare.name, Field(bare.text.strip(), number, bare.label)))
         elif task := _LOOKS_LIKE_A_TASK.match(text):
             self.strays.append(("task", Field(text, number, as_label(task["label"]))))
+        elif self.steps and _ODDLY_NUMBERED.match(text):
+            self.strays.append(("agent", Field(text, number)))
+        elif heading := HEADING.match(text):
+            label = as_label(heading["label"])
+            # "Step 3: ..." straight after step 2 is a step. After "2. ..." it is in a list.
+            if label == len(self.steps) + 1 > 1 and self._item is None and text[heading.end() :]:
+                self.strays.append(("task", Field(text, number, label)))
+            self._item = label
         if not LAYOUT.match(text) or text.strip() == "#":
             self.prose.append(text)
             is_whole = bool(self.steps) and "agent" in self.steps[-1].fields

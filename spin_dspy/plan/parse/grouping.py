@@ -1,15 +1,14 @@
 """Sorting a reply's steps, and the fields that no step took, into copies of the plan."""
 
-import re
 from bisect import bisect
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 
 from spin_dspy.plan.graph import wording
-from spin_dspy.plan.parse.cues import WITHDRAWAL
+from spin_dspy.plan.parse.cues import NEXT_TURN, WITHDRAWAL
 from spin_dspy.plan.parse.keys import FieldName
 from spin_dspy.plan.parse.values import only_names_steps, read_dependencies
 from spin_dspy.plan.parse.written import Copy, Field, WrittenStep
-from spin_dspy.plan.references import LABEL, Label
+from spin_dspy.plan.references import Label
 
 
 def split_copies(steps: list[WrittenStep]) -> list[Copy]:
@@ -24,7 +23,10 @@ def split_copies(steps: list[WrittenStep]) -> list[Copy]:
         is_new = step.label not in labels and not (step.prose_before and repeated_until >= index)
         is_next = is_new and step.label == len(labels) + 1
         corrects = copies and not is_next and any(map(WITHDRAWAL.search, step.prose_before))
-        if not copies or corrects or (not is_new and _starts_again(step, copies[-1].steps, labels)):
+        is_apart = corrects or any(map(NEXT_TURN.search, step.prose_before))
+        if step.prose_before and step.fields and step.label is not None:
+            is_apart = is_apart or _reuses_numbers(steps, index, labels)
+        if not copies or is_apart or (not is_new and _starts_again(step, copies[-1].steps, labels)):
             copies.append(Copy())
             labels, repeated_until = set(), -1
         copy = copies[-1]
@@ -40,6 +42,13 @@ def split_copies(steps: list[WrittenStep]) -> list[Copy]:
             message = "only some of the steps are written again; write the whole plan once"
             copy.findings.problem("PLAN_AMBIGUOUS", message, copy.line)
     return copies
+
+
+def _reuses_numbers(steps: list[WrittenStep], start: int, labels: set[Label | None]) -> bool:
+    """Whether the steps up to the next prose are another plan, though not in order."""
+    rest = (steps[index] for index in range(start + 1, len(steps)))
+    run = [steps[start].label, *(s.label for s in takewhile(lambda s: not s.prose_before, rest))]
+    return len(set(run)) == len(run) > 1 and not labels.isdisjoint(run)
 
 
 def _is_an_aside(step: WrittenStep, after: WrittenStep | None, labels: set[Label | None]) -> bool:
@@ -61,7 +70,7 @@ def _starts_again(step: WrittenStep, steps: list[WrittenStep], labels: set[Label
         return step.label in labels and is_remark
     if step.label != first.label and (step.label != 1 or (0 in labels and 1 not in labels)):
         return False
-    if re.search(LABEL, step.text("depends_on")) and not same_task:
+    if read_dependencies(step.text("depends_on")) and not same_task:
         return False
     return bool(step.prose_before) or len(labels) > 1 or same_task or not first.fields
 
@@ -76,6 +85,10 @@ def account_for(strays: list[tuple[FieldName | None, Field]], copies: list[Copy]
     with_fields = {stray.label for name, stray in strays if name in ("agent", "depends_on")}
     for name, stray in strays:
         index = max(bisect(starts, stray.line or 0) - 1, 0)
+        # A field may stand ahead of its copy's first task.
+        own, ahead = (steps.get(stray.label) for steps in [*by_label[index : index + 2], {}][:2])
+        if ahead and name not in (*ahead.fields, "task") and (not own or name in own.fields):
+            index += (stray.line or 0) > (copies[index].steps[-1].task.line or 0)
         findings, line = copies[index].findings, stray.line
         step = by_label[index].get(stray.label) if stray.label is not None else None
         is_early = (line or 0) < starts[0]

@@ -8,7 +8,8 @@ FieldName = Literal["number", "task", "agent", "tool", "args", "depends_on", "ex
 # Without case, spaces or underscores. Where a step has two, the first counts.
 SPELLINGS: dict[FieldName, str] = {
     "number": "number stepnumber tasknumber step id stepid taskid subtaskid nodeid index idx"
-    " stepindex stepno stepnum num no n order",
+    " stepindex stepidx stepno stepnum taskindex taskidx taskno tasknum"
+    " num no nr n seq order ordinal",
     "task": "task taskdescription description stepdescription subtask instruction objective title",
     "agent": "agent agentname server servername assignedagent assignedto assignee worker",
     "tool": "tool toolname",
@@ -18,9 +19,15 @@ SPELLINGS: dict[FieldName, str] = {
     "expected_output": "expectedoutput expectedresult expectedoutcome",
 }
 _FIELDS = {word: name for name, words in SPELLINGS.items() for word in words.split()}
+_NAMES_NEEDS = re.compile(
+    "(?<!in)depend|prereq|upstream|predecess|anteced|preced(?!ence)|priorstep"
+)
 _MAY_LIST_NEEDS = re.compile(
-    "depend|need|requi|prereq|after|wait|parent|upstream|predecess|prev|follows|uses|from|source"
-    "|basedon|context|input"
+    f"{_NAMES_NEEDS.pattern}|need|requi|after|wait|parent|prev|follows|uses|from|source|basedon"
+    "|context|input|blocker|precond|consumes"
+)
+_POINTS_FORWARD = re.compile(
+    "^(?:next|then|before|blocks|dependents$)|successor|downstream|(?:required|needed|used)by"
 )
 _SAYS_WHAT_TO_DO = re.compile("descr|detail|instruct|input|query|prompt|question")
 
@@ -35,7 +42,17 @@ def field_of(key: object) -> FieldName | None:
 
 def may_list_needs(key: str) -> bool:
     """Whether a key such as `context` gives dependencies, provided that its value names steps."""
-    return bool(_MAY_LIST_NEEDS.search(plain(key)))
+    return bool(_MAY_LIST_NEEDS.search(plain(key))) and not points_forward(key)
+
+
+def names_needs(key: str) -> bool:
+    """Whether a key such as `upstream` is about dependencies, whatever its value."""
+    return bool(_NAMES_NEEDS.search(plain(key))) and not points_forward(key)
+
+
+def points_forward(key: str) -> bool:
+    """Whether a key such as `next` would name the steps that wait for this one."""
+    return bool(_POINTS_FORWARD.search(plain(key)))
 
 
 def says_what_to_do(key: str) -> bool:

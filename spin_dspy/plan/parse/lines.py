@@ -130,7 +130,7 @@ def _has(found: list[FieldLine | None], name: FieldName, hashed: bool) -> bool:
 
 
 def _without_remarks(found: list[FieldLine | None]) -> list[FieldLine | None]:
-    """Among `#` fields, one without is a field only where it is numbered as the next one due."""
+    """Among `#` fields, one without is a field only where its number shows that it belongs."""
     fields: list[FieldLine | None] = []
     label: Label | None = None
     seen: set[FieldName | None] = set()
@@ -138,7 +138,8 @@ def _without_remarks(found: list[FieldLine | None]) -> list[FieldLine | None]:
         if line and not line.hashed:
             if line.name == "task":
                 is_next = isinstance(label, int) and line.label == label + 1
-                is_due = after and after.label == line.label and (is_next or after.hashed)
+                has_fields = after and (is_next or after.hashed or after.name == "agent")
+                is_due = after and after.label == line.label and has_fields
             else:
                 is_due = line.label == label and line.name not in seen
             line = line if is_due and line.label is not None else None

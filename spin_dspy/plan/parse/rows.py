@@ -8,7 +8,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from spin_dspy.plan.parse.keys import SPELLINGS, FieldName, field_of, may_list_needs, plain
+from spin_dspy.plan.parse.keys import (
+    SPELLINGS,
+    FieldName,
+    field_of,
+    may_list_needs,
+    names_needs,
+    plain,
+    points_forward,
+)
 from spin_dspy.plan.parse.values import only_names_steps, read_dependencies
 from spin_dspy.plan.parse.written import Copy, Field, Findings, WrittenStep
 from spin_dspy.plan.references import LABEL, Label, as_label, map_texts
@@ -20,6 +28,7 @@ _OWN_FIELDS: tuple[FieldName, ...] = ("agent", "tool", "args", "expected_output"
 _NAMING_KEYS = ("name", "taskname", "stepname", "key", "label", "title")
 _BY_NAME = re.compile(r"(?P<brace>\$?\{\{? ?(?:steps\.|tasks\.)?)(?P<a>[\w-]+)|[$#](?P<b>[\w-]+)")
 _LABEL = re.compile(LABEL, re.IGNORECASE)
+_COUNTED_NAME = re.compile(r"(?:step|task|subtask|node|[ste])[ _-]?([0-9]{1,9})", re.IGNORECASE)
 _EMPTY: tuple[Any, ...] = (None, "", [], {})
 
 
@@ -38,6 +47,9 @@ def keys_of(row: Any) -> dict[FieldName, str]:
     if "task" not in keys and "step" in spelt and " " in str(row[spelt["step"]]).strip():
         keys = {name: key for name, key in keys.items() if key != spelt["step"]}
         keys["task"] = spelt["step"]
+    for word in ("action", "content"):  # beside a task these say more, and beside a role, a message
+        if word in spelt and "role" not in spelt and isinstance(row[spelt[word]], str):
+            keys.setdefault("task", spelt[word])
     return keys
 
 
@@ -60,6 +72,9 @@ def read_rows(rows: Sequence[Any], lines: Sequence[int | None]) -> Copy:
     ids = [id_of(row) for row in rows]
     given = [as_label(str(id_)) if _LABEL.fullmatch(str(id_)) else None for id_ in ids]
     named = any(id_ is not None and label is None for id_, label in zip(ids, given, strict=True))
+    # Of steps named "step_0" and "step_1", "step 1" is the second.
+    counted = [int(name[1]) for id_ in ids if (name := _COUNTED_NAME.fullmatch(str(id_)))]
+    given = [*counted] if len(set(counted)) == len(rows) else given
     labels = [position if label is None else label for position, label in enumerate(given, 1)]
     copy = Copy(in_rows=True, named=named)
     reader = _RowReader(rows, labels, copy.findings)
@@ -67,7 +82,28 @@ def read_rows(rows: Sequence[Any], lines: Sequence[int | None]) -> Copy:
     for step in copy.steps:
         step.lists_needs = "depends_on" in reader.keys
     copy.layout = JsonLayout(keys=reader.keys)
+    if "number" not in reader.keys and (key := _other_numbering(copy.steps)):
+        message = f"the key {key!r} may number the steps; call it 'id', or leave it out"
+        copy.findings.problem("KEY_UNKNOWN", message, lines[0])
     return copy
+
+
+def _other_numbering(steps: Sequence[WrittenStep]) -> str | None:
+    """An unknown key that counts the steps, and by which their dependencies are other steps."""
+    for key in steps[0].extras if steps else ():
+        numbers = [integer(step.extras[key].text) if key in step.extras else None for step in steps]
+        runs = set(range(len(steps))), set(range(1, len(steps) + 1))
+        if set(numbers) not in runs or plain(key) == "priority":
+            continue
+        links = [
+            (need, number)
+            for step, number in zip(steps, numbers, strict=True)
+            for need in read_dependencies(step.text("depends_on")) or ()
+        ]
+        is_sound = all(isinstance(need, int) and need < (number or 0) for need, number in links)
+        if links and is_sound and numbers != [step.label for step in steps]:
+            return key
+    return None
 
 
 class _RowReader:
@@ -117,7 +153,9 @@ class _RowReader:
     def _gives_needs(self, key: str, value: Any) -> bool:
         if value == [] and plain(key) == "context":
             return True
-        is_data = integer(value) is not None and plain(key) in ("input", "context")
+        number = integer(value)
+        is_size = plain(key) == "context" and number not in self.labels
+        is_data = number is not None and (is_size or plain(key) == "input")
         return may_list_needs(key) and not is_data and bool(self._steps_in(value))
 
     def _doubt(self, key: str, value: Any, label: Label) -> str | None:
@@ -126,11 +164,20 @@ class _RowReader:
             return "holds steps of its own; write one flat list"
         if field_of(key) == "number" and integer(value) not in (None, label):
             return "gives it a second number" if "id" in plain(key) else None
+        held = value.items() if isinstance(value, dict) else ()
+        if any(field_of(name) == "depends_on" and self._steps_in(item) for name, item in held):
+            return "holds dependencies; give the step its own 'depends_on'"
+        if names_needs(key) and value and not self.has_usual_key and not self._says_none(value):
+            return "is about dependencies, but names no step; use 'depends_on'"
         is_link = isinstance(value, list) or (isinstance(value, str) and integer(value) is None)
+        is_link = is_link or points_forward(key)
         others = set(self._steps_in(value)) - {label}
         if is_link and not self.has_usual_key and others and others <= self.labels:
             return "names steps, but is no known name for dependencies; use 'depends_on'"
         return None
+
+    def _says_none(self, value: Any) -> bool:
+        return all(read_dependencies(self._need(entry)) == [] for entry in _entries(value))
 
     def _steps_in(self, value: Any) -> list[Label]:
         """The steps in a value that holds nothing else."""

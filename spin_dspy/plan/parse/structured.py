@@ -25,6 +25,10 @@ _OBJECT = r"\{\s{0,99}(?:[\"']|//|\w{1,40} ?:)"
 _OPENING = re.compile(
     rf"(?:^|[:=>.]|```\w{{0,9}})[ \t]{{0,99}}({_OBJECT}|\[\s{{0,99}}(?:\{{|//))", re.MULTILINE
 )
+_NEXT_OPENING = re.compile(
+    rf"{_OPENING.pattern}|((?:\[\s{{0,99}})?\{{\s{{0,99}}[\"'])", re.MULTILINE
+)
+_XML_STEP = re.compile(r"<(?:step|task|subtask)\b[^<>]{0,200}>")
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,20}\s*(?:```\s*)?")
 _XML = re.compile(r"<(plan|steps|tasks)\b[^<>]{0,200}>(?=\s{0,99}<\w)")
 _RULE = re.compile(r"[\s|:]*-[-\s|:]*")
@@ -48,7 +52,7 @@ class _Part:
 
 def read_structured(text: str) -> list[Copy]:
     """Each plan in a text. Raises `InvalidPlan` if one cannot be parsed."""
-    parts = [*_json_parts(text)] or [*_xml_parts(text)] or [*_table_parts(text)]
+    parts = _all_parts(text)
     groups: list[tuple[list[str], list[_Part]]] = []
     ids: set[str] = set()
     start, end, line = 0, 0, 1
@@ -66,6 +70,22 @@ def read_structured(text: str) -> list[Copy]:
         ids |= own
         start, end = part.start, part.end
     return [_copy(prose, joined) for prose, joined in groups]
+
+
+def _all_parts(text: str) -> list[_Part]:
+    """A table beside a plan in another form is a summary of it, unless its steps' ids are new."""
+    if not (parts := [*_json_parts(text)] or [*_xml_parts(text)]):
+        return [*_table_parts(text)]
+    ids = {str(id_of(row)) for part in parts for row in part.rows}
+    for table in _table_parts(text) if "None" not in ids else ():
+        if {str(id_of(row)) for row in table.rows}.isdisjoint({*ids, "None"}):
+            parts.append(table)
+    return sorted(parts, key=lambda part: part.start)
+
+
+def _unread_step(text: str, position: int) -> InvalidPlan:
+    message = "a step here cannot be read as those before it are; write one whole plan"
+    return InvalidPlan([Problem("COUNTS_MISMATCH", message, text.count("\n", 0, position) + 1)])
 
 
 def _copy(prose: list[str], parts: list[_Part]) -> Copy:
@@ -134,8 +154,8 @@ def _is_task(row: Any) -> bool:
 
 def _json_parts(text: str) -> Iterator[_Part]:
     position, budget, found = 0, LENIENT_CHARACTERS, False
-    while opening := _OPENING.search(text, position):
-        start = opening.start(1)
+    while opening := (_NEXT_OPENING if found else _OPENING).search(text, position):
+        start = opening.start(opening.lastindex or 0)
         try:
             value, position, syntax = _decode(text, start, budget)
         except InvalidPlan:
@@ -145,7 +165,11 @@ def _json_parts(text: str) -> Iterator[_Part]:
                 return
             raise
         budget -= max(position - start, 200) if syntax else 0
-        for part in _parts_in(value):
+        parts = _parts_in(value)
+        rows = value if isinstance(value, list) else [value]
+        if found and not parts and any({"agent", "depends_on"} <= keys_of(r).keys() for r in rows):
+            raise _unread_step(text, start)
+        for part in parts:
             part.start, part.end, part.syntax, found = start, position, syntax, True
             yield part
 
@@ -197,7 +221,7 @@ def _syntax_problem(error: JSONDecodeError) -> Problem:
 
 
 def _xml_parts(text: str) -> Iterator[_Part]:
-    position = 0
+    position = read_to = 0
     while (opening := _XML.search(text, position)) and (
         position := text.find(f"</{opening[1]}>", opening.end()) + 1
     ):
@@ -208,7 +232,11 @@ def _xml_parts(text: str) -> Iterator[_Part]:
             steps = root[0] if len(root) == 1 and root[0].tag in STEP_LISTS else root
             rows = [_xml_row(element) for element in steps]
             if any(map(_is_step, rows)):
-                yield _Part(rows, opening.start(), position, is_json=False)
+                if read_to and (stray := _XML_STEP.search(text, read_to, opening.start())):
+                    raise _unread_step(text, stray.start())
+                yield _Part(rows, opening.start(), read_to := position, is_json=False)
+    if read_to and (stray := _XML_STEP.search(text, read_to)):
+        raise _unread_step(text, stray.start())
 
 
 def _xml_row(element: ElementTree.Element) -> dict[str, Any]:
@@ -227,12 +255,20 @@ def _xml_row(element: ElementTree.Element) -> dict[str, Any]:
 
 def _table_parts(text: str) -> Iterator[_Part]:
     end = 0
+    header: list[str] = []
     for has_cells, block in groupby(text.split("\n"), lambda line: "|" in line):
         lines = list(block)
         start, end = end, end + sum(len(line) + 1 for line in lines)
-        header = ["number" if cell == "#" else cell for cell in _cells(lines[0])]
-        offsets = [n for n, line in enumerate(lines) if n and not _RULE.fullmatch(line)]
-        if not (has_cells and offsets and _is_step(dict.fromkeys(header, ""))):
+        if not has_cells:
+            continue
+        top = ["number" if cell == "#" else cell for cell in _cells(lines[0])]
+        offsets = [n for n, line in enumerate(lines) if not _RULE.fullmatch(line)]
+        # Rows with no header of their own go on with the table above them.
+        if _is_step(dict.fromkeys(top, "")):
+            header, offsets = top, offsets[1:]
+        elif len(offsets) < len(lines) or len(top) != len(header):
+            header = []
+        if not (header and offsets):
             continue
         table = [_cells(lines[offset]) for offset in offsets]
         for offset, cells in zip(offsets, table, strict=True):

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import json5
@@ -18,15 +19,20 @@ _LENIENT_CHARACTERS = 2_000  # of arguments: the JSON5 parser is slow
 _SAYS_NONE = ("", "none", "null", "n/a")
 REFERENCE = re.compile(r"#S([0-9]{1,99})")
 _BRACKETED = re.compile(r"\([^()]{0,500}\)")
-_DENIAL = (
-    r"\b(?:not|no need|without|except|unless|unlike|before|independent(?:ly)?|parallel|alongside"
-    r"|concurrent(?:ly)?|simultaneous(?:ly)?|same time)\b|n.t\b"
+_BESIDE = (
+    r"\b(?:unlike|independent(?:ly)?|parallel|alongside|concurrent(?:ly)?|simultaneous(?:ly)?"
+    r"|same time|together|while)\b"
 )
-# "(runs alongside #S1)" and "; not #S2" say what a step does not need.
+_DENIAL = rf"{_BESIDE}|\b(?:no|not|without|except|unless|before|instead|rather)\b|n.t\b"
+# "(runs alongside #S1)" and "; not #S2" say what a step does not need. "(not before #S2)" does not.
+_NO_DENIAL = rf"(?:(?!{_DENIAL})[^,;#()0-9]){{0,60}}"
+_NOT_NEEDED = (
+    rf"{_NO_DENIAL}(?:(?:(?:{_BESIDE}){_NO_DENIAL}){{1,2}}|\b(?:not|instead of) (?:step |task )?"
+    rf"|(?:\bnot?|n.t) (?:need|depend|requi|wait){_NO_DENIAL})"
+    r"(?:#[a-z]{1,4})?[0-9](?:[0-9\s,&-]|and|or|#[a-z]{1,4}|step|task){0,60}[a-z .]{0,20}"
+)
 _DENYING_REMARK = re.compile(
-    rf"\((?=[^()]{{0,500}}?(?:{_DENIAL}))[^()]{{0,500}}\)"
-    rf"|(?:[,;.\u2013\u2014]| - | but )[^,;#(0-9]{{0,60}}(?:{_DENIAL})[^,;]{{0,200}}$",
-    re.IGNORECASE,
+    rf"\({_NOT_NEEDED}\)|(?:[,;.\u2013\u2014]| - | but ){_NOT_NEEDED}$", re.IGNORECASE
 )
 _NOTHING = re.compile(
     r"\W*(?:(?:none|null|nil|n/?a|no|nothing|no dependenc(?:y|ies)|1(?<=-1))\W*)?", re.IGNORECASE
@@ -34,7 +40,8 @@ _NOTHING = re.compile(
 _PREFIX = r"(?:#[STE]|#?(?:task|step)s?[ _]?|S|\$\{?|#)"
 _RANGE = re.compile(
     rf"(?<![\w#]){_PREFIX}?([0-9]{{1,9}})"
-    rf"(?:[-\u2010-\u2015]|\.\.\.?|\u2026| (?:to|through|thru) | ?[-\u2010-\u2015~] ?(?=[#a-z]))"
+    rf"(?:--?|[\u2010-\u2015]|,? ?(?:\.\.\.?|\u2026),? ?| (?:up to|to|through|thru) "
+    rf"| ?[-\u2010-\u2015~]\s?(?=[#a-z]))"
     rf"{_PREFIX}?([0-9]{{1,9}})\b",
     re.IGNORECASE,
 )
@@ -43,6 +50,12 @@ _ONE_STEP = re.compile(rf"(?<![\w.]){_PREFIX}?<?({LABEL})", re.IGNORECASE)
 _STRICT = re.compile(rf"#S({LABEL}|[0-9]{{1,99}})")
 _DIGITS = re.compile(r"(?<![0-9.])[0-9]{1,99}")
 _AND_OTHERS = re.compile(r"\band (?:the |all )?(?:previous|prior|earlier|above)", re.IGNORECASE)
+_STARTS_WITH_NONE = re.compile(r"\W*(?:none|no|n/a)\b", re.IGNORECASE)
+_SEPARATES = re.compile(r"[,;&+/|\n]|\b(?:and|or|then|plus)\b|^[\s*`'\"]*$", re.IGNORECASE)
+_SPANS = re.compile(r"\bbetween\b|\.\.|\u2026|[0-9] ?[-\u2013][ \n][ \n]?#?S?[0-9]+\W*$", re.I)
+_TACKED_ON = re.compile(
+    r"#S[0-9]+(?!\.[0-9])\W{1,4}(?:and )?(?:S ?)?([0-9]{1,9})(?! ?\w|[-.:][0-9])"
+)
 _A_NUMBER_SOON = r"\s(?:\S+\s){0,6}?\S{0,9}[0-9]"
 _DENIED = re.compile(
     rf"(?:{_DENIAL}){_A_NUMBER_SOON}|[0-9] ?(?:\.\.|\u2026| to | through )|[0-9][-\u2010-\u2015]#",
@@ -78,12 +91,36 @@ def says_more(text: str, labels: list[Label]) -> bool:
     core = _BRACKETED.sub(" ", stated)
     if _AND_OTHERS.search(core) or (labels and _DENIED.search(core)):
         return True
-    if REFERENCE.search(core) or not labels:
-        return False  # The strict rules read each #S as needed, so "#S1 or #S2" waits for both.
+    if not labels:
+        return False
     numbers = {int(digits) for label in labels for digits in _DIGITS.findall(str(label))}
+    if REFERENCE.search(core):
+        return not _is_a_plain_list(stated, core, numbers)
     unread = {int(digits) for digits in _DIGITS.findall(core)} - numbers
     added = set(mentioned_steps(stated)) - set(labels)
     return bool(unread or added or _OPEN_TO_READING.search(core.replace("\n", ",")))
+
+
+def _is_a_plain_list(stated: str, core: str, numbers: set[int]) -> bool:
+    """Words may stand around each `#S`, if they name no other step and deny none.
+
+    The strict rules read each `#S` as needed, so "#S1 or #S2" waits for both.
+    """
+    found = list(_STRICT.finditer(core))
+    listed = {*mentioned_steps(core), *map(as_label, _ONE_STEP.findall(core))}
+    remarks = (remark[1:-1] for remark in _BRACKETED.findall(stated))
+    return not (
+        _STARTS_WITH_NONE.match(core)
+        or _SPANS.search(core)
+        or (found[1:] and re.search(_DENIAL, core, re.IGNORECASE))
+        or any(not _SEPARATES.search(core[a.end() : b.start()]) for a, b in pairwise(found))
+        or any(int(number) not in numbers for number in _TACKED_ON.findall(stated))
+        or any(
+            set(mentioned_steps(remark)) - listed
+            and not (only_names_steps(remark) and REFERENCE.search(remark))
+            for remark in remarks
+        )
+    )
 
 
 def _stated(text: str) -> str:
