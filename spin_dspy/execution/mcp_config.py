@@ -204,7 +204,7 @@ class _Entry:
         fields["env"] = self._environment(fields.get("env", {}))
         fields["cwd"] = self._working_folder(fields)
         try:
-            server = Server(**fields | self._command(fields) | {"type": _plain(kind)})
+            server = Server.model_validate(fields | self._command(fields) | {"type": _plain(kind)})
         except ValidationError as error:
             # Pydantic's own message would quote the value, which may be a key.
             raise InputError(f"{self._place}: {first_fault(error)}") from None

@@ -233,7 +233,7 @@ class _Objects(_Rows):
         item = self.items[index or 0] if self.items else ""
         if isinstance(item, str):
             return step.task
-        keys = {**keys_of(_fields(item)), **self.copy.layout.keys}
+        keys = dict([*keys_of(_fields(item)).items(), *self.copy.layout.keys.items()])
         values = {key: getattr(step, name) for name, key in keys.items()}
         if index is not None:
             return _replaced(item, {key: values[key] for key in values if key in _fields(item)})

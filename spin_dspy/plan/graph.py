@@ -33,7 +33,8 @@ def descendants(steps: Sequence[Step], numbers: Iterable[int]) -> set[int]:
 
 
 def _needs(steps: Sequence[Step]) -> "nx.DiGraph[int]":
-    return nx.DiGraph({step.number: step.depends_on for step in steps})
+    needs: dict[int, Iterable[int]] = {step.number: step.depends_on for step in steps}
+    return nx.DiGraph(needs)
 
 
 def _reached(graph: "nx.DiGraph[int]", starts: Iterable[int]) -> set[int]:

@@ -81,10 +81,11 @@ def _render_json(plan: Plan) -> str:
     layout = plan.json_layout
     in_order = all(step.number == position for position, step in enumerate(plan.steps, 1))
     left_out = {"number"} if in_order and layout.keys and "number" not in layout.keys else None
+    names: set[str] = set(SPELLINGS)
     rows = [
         {
             layout.keys.get(name, name): value
-            for name, value in step.model_dump(include=set(SPELLINGS), exclude=left_out).items()
+            for name, value in step.model_dump(include=names, exclude=left_out).items()
             if value is not None and (name, value) != ("agent", "")
         }
         for step in plan.steps

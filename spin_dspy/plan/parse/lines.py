@@ -145,7 +145,7 @@ def _without_remarks(found: list[FieldLine | None]) -> list[FieldLine | None]:
             line = line if is_due and line.label is not None else None
         if line and line.name == "task":
             label, seen = line.label, set()
-        seen.add(line and line.name)
+        seen.add(line.name if line else None)
         fields.append(line)
     return fields
 

@@ -15,6 +15,7 @@ from spin_dspy.plan.steps import NO_TOOL
 
 MAX_DEPTH = 50
 _MOST_RANGES = 20  # in one field; any more are left unread, and so refused
+_REMARKED_CHARACTERS = 1_000  # in a longer field, remarks are left unread too
 _LENIENT_CHARACTERS = 2_000  # of arguments: the JSON5 parser is slow
 _SAYS_NONE = ("", "none", "null", "n/a")
 REFERENCE = re.compile(r"#S([0-9]{1,99})")
@@ -124,7 +125,9 @@ def _is_a_plain_list(stated: str, core: str, numbers: set[int]) -> bool:
 
 
 def _stated(text: str) -> str:
-    return _RANGE.sub(_spelt_out, _DENYING_REMARK.sub(" ", text), _MOST_RANGES)
+    if len(text) <= _REMARKED_CHARACTERS:
+        text = _DENYING_REMARK.sub(" ", text)
+    return _RANGE.sub(_spelt_out, text, _MOST_RANGES)
 
 
 def _spelt_out(span: re.Match[str]) -> str:
