@@ -199,9 +199,7 @@ class Spin(dspy.Module):
 
     def run(self, query: str, agents: Agents, **options: Any) -> Answer:
         """Plan and execute, stopping on real outputs. docs/execution.md lists the options."""
-        # Only a valid plan can be executed, so an unchecked draft is of no use here.
-        strict = self.with_settings(fail_open=False, time_limit=None)
-        return answer_query(strict, query, agents, **options)
+        return answer_query(self, query, agents, **options)
 
     @or_else(False)
     def should_stop(self, query: str, plan: PlanLike, outputs: OutputsLike) -> bool:

@@ -27,6 +27,9 @@ from spin_dspy.data.runs import Run, StepRecord
 from spin_dspy.plan.parse.keys import may_list_needs
 
 _NO_TOOL = (None, "", "none", "None", "NONE", "null")
+# The runner's logs hold only the steps that it was given, so our adapter marks a cut in them: as
+# `already_cut` in each step's result, and with this at the end of the last expected output.
+CUT_MARK = " [spin-dspy skipped other steps]"
 
 
 class _Step(Struct):
@@ -45,6 +48,12 @@ class _Step(Struct):
     response: Any = None
     error: Any = None
     duration_ms: float | None = None
+    already_cut: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.expected_output and self.expected_output.endswith(CUT_MARK):
+            self.expected_output = self.expected_output.removesuffix(CUT_MARK)
+            self.already_cut = True
 
 
 class _Call(Struct):
@@ -85,6 +94,7 @@ class _Header(Struct):
     model: Any = None
     usage: _Usage | None = None
     runner_meta: _RunnerMeta | None = None
+    already_cut: bool | None = None
 
 
 class _Planned(Struct):
@@ -121,6 +131,7 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
     if isinstance(history, list) and history and _is_turn(history[0]):
         history = {"turns": history}
     warnings: list[str] = []
+    marks = [header.already_cut]
     if isinstance(history, dict):
         turns = msgspec.convert(history, _Turns, strict=False).turns
         steps, effort = _from_turns(turns or [], header.answer)
@@ -133,6 +144,7 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
             if step[key]
         ]
         steps, effort = _from_plan(logged.plan or [], logged.trajectory or [], warnings)
+        marks += [step.already_cut for step in (*(logged.plan or ()), *(logged.trajectory or ()))]
     check_size(header.question, len(steps))
     scenario = header.scenario
     if not isinstance(scenario, _Scenario):
@@ -140,6 +152,7 @@ def _read(record: Record, _: Origin) -> list[FoundRun]:
     run = Run(
         header.question,
         steps,
+        already_cut=any(marks),
         answer=header.answer,
         expected=scenario.characteristic_form,
         effort=effort | _reported_effort(header),

@@ -120,6 +120,7 @@ def plan_run(
     spin: Program, query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
 ) -> Header:
     """The plan and its cut. Without `stop`, or in shadow mode, every step is kept."""
+    spin = spin.with_settings(fail_open=False, time_limit=None)  # only a valid plan can be run
     if draft is None:
         draft = draft_from_tools(spin, query, agents)
     planner = spin if stop else spin.with_settings(criticise=False, shadow=0)

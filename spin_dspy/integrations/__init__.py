@@ -1,0 +1,1 @@
+"""SPIN inside other systems."""
