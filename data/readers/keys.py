@@ -1,5 +1,6 @@
 """Reading steps that another program named its own way, and checking what they depend on."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -27,8 +28,8 @@ _TYPES: dict[str, Any] = {
     "agent": str,
     "tool": str,
     "expected_output": str,
-    "seconds": int | float,
-    "tokens": int | float,
+    "seconds": float,
+    "tokens": float,
 }
 _REFERENCE = re.compile(r"[^\d-]{0,6}(\d{1,9})")  # as in #S2 or step_2
 
@@ -46,12 +47,22 @@ def renamed(step: Record, warnings: list[str]) -> Record:
     for key, meant in _meanings(tuple(step)):
         if (value := step[key]) is None:
             continue
+        if meant in ("seconds", "tokens"):
+            value = _amount(value)
         fits = isinstance(value, _TYPES.get(meant, object))
         if meant and meant not in ours and fits:
             ours[meant] = value
         elif value not in ("", [], {}, ours.get(meant)):
             warnings.append(f"the steps' key `{key[:40]}` is not read")
     return ours
+
+
+def _amount(logged: Any) -> Any:
+    """A number, also where it is stored as text. Infinity and NaN would spoil every sum."""
+    try:
+        return float(logged) if math.isfinite(float(logged)) else str(logged)
+    except (TypeError, ValueError, OverflowError):
+        return logged
 
 
 def our_key(key: str) -> str:

@@ -234,7 +234,7 @@ def _record(number: int, step: _Step, depends_on: list[int]) -> StepRecord:
         ran=step.output is not None,
         number=number,
         task=step.task,
-        agent=step.agent or "",
+        agent=(step.agent or "").strip(),
         depends_on=depends_on,
         expected_output=step.expected_output or "",
         tool=step.tool,

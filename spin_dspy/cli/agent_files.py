@@ -110,7 +110,9 @@ def _from_lines(text: str, path: Path) -> list[dict[str, Any]]:
         return _from_list(lines[first:])
     if not (delimiter := _DELIMITER.search(lines[header])):
         return [{"name": _name(line)} for line in lines[header + 1 :]]
-    keys, *rows = csv.reader(lines[header:], delimiter=delimiter[0], skipinitialspace=True)
+    keys, *rows = csv.reader(
+        [f"{line}\n" for line in lines[header:]], delimiter=delimiter[0], skipinitialspace=True
+    )
     return [
         {key.strip(): cell.strip() for key, cell in zip(keys, row, strict=False) if cell.strip()}
         for row in rows
@@ -134,7 +136,7 @@ def _from_list(lines: list[str]) -> list[dict[str, Any]]:
         [line] if line[0] == '"' else _BEFORE_DESCRIPTION.split(line, maxsplit=1) for line in lines
     ]
     if any(plain(_name(pair[0])) in _KEYS for pair in pairs if pair[1:]):
-        raise ValueError("YAML is not read; give one name a line, or a JSON list")
+        raise ValueError("a header with no rows, or YAML; give one name a line, or a JSON list")
     if len(lines) == 1 and lines[0][0] != '"' and _DELIMITER.search(lines[0]):
         raise ValueError(f"{lines[0]!r} may be several agents; give one a line, or quote it")
     if all(pair[1:] for pair in pairs) and len({pair[0] for pair in pairs}) == len(pairs):

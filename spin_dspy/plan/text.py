@@ -31,7 +31,7 @@ def dialect_of(text: str) -> Dialect:
 def read_steps(text: str, warnings: list[str] | None = None) -> list[Step]:
     """Every task of a logged plan, numbered by position. Repeats and unknown agents are kept.
 
-    A dependency on no earlier step is dropped, and added to `warnings`.
+    `warnings` gets each step that cannot be read, and each dependency on no earlier step.
     """
     try:
         _, copies = read_copies(text)
@@ -39,6 +39,9 @@ def read_steps(text: str, warnings: list[str] | None = None) -> list[Step]:
         return []
     copies = [copy for copy in copies if copy.in_rows == copies[0].in_rows]
     written = [step for copy in copies for step in copy.steps if step.task.text]
+    if warnings is not None:
+        faults = (fault for copy in copies for fault in copy.findings.problems)
+        warnings += [fault.message for fault in faults if fault.code != "PLAN_AMBIGUOUS"]
     positions = {step.label: number for number, step in enumerate(written, 1)}
     if None in positions or len(positions) < len(written):
         positions = {number: number for number in range(1, len(written) + 1)}

@@ -251,3 +251,16 @@ def test_a_question_with_a_plan_keeps_its_dependencies_and_its_label():
     [run] = read_logs({"question": QUERY, "plan": plan, "coveredAt": 1}).runs
     assert (run.steps[1].depends_on, run.covered_at) == ([1], 1)
     assert "`needs`" in read_logs({"question": QUERY, "trajectory": plan}).warnings[0]
+
+
+def test_a_time_may_be_text_but_not_infinite():
+    steps = [{"task": "a", "seconds": "1.5"}, {"task": "b", "seconds": float("inf")}]
+    write("run.json", minimal(steps=steps))
+    logs = read_logs("run.json")
+    assert [step.seconds for step in logs.runs[0].steps] == [1.5, None]
+    assert "`seconds`" in logs.warnings[0]
+
+
+def test_a_step_that_a_logged_plan_loses_is_named():
+    draft = "#Task1: a\n#Agent1: iot\n\n#Taks2: b\n#Agent2: iot\n"
+    assert "step 2 is not written as" in read_logs({"query": QUERY, "draft": draft}).warnings[0]
