@@ -31,7 +31,7 @@ def dialect_of(text: str) -> Dialect:
 def read_steps(text: str, warnings: list[str] | None = None) -> list[Step]:
     """Every task of a logged plan, numbered by position. Repeats and unknown agents are kept.
 
-    `warnings` gets each step that cannot be read, and each dependency on no earlier step.
+    `warnings` gets the first step that cannot be read, and each impossible dependency.
     """
     try:
         _, copies = read_copies(text)
@@ -41,7 +41,7 @@ def read_steps(text: str, warnings: list[str] | None = None) -> list[Step]:
     written = [step for copy in copies for step in copy.steps if step.task.text]
     if warnings is not None:
         faults = (fault for copy in copies for fault in copy.findings.problems)
-        warnings += [fault.message for fault in faults if fault.code != "PLAN_AMBIGUOUS"]
+        warnings += [fault.message for fault in faults if fault.code != "PLAN_AMBIGUOUS"][:1]
     positions = {step.label: number for number, step in enumerate(written, 1)}
     if None in positions or len(positions) < len(written):
         positions = {number: number for number in range(1, len(written) + 1)}

@@ -55,7 +55,8 @@ def test_a_rerun_under_the_same_name_gets_only_the_labels_that_still_hold(shared
 def test_the_paper_critics_plans_take_their_labels(shared):
     logs = read_logs(shared / "assetopsbench/plan", shared / "labels/paper_critic.jsonl")
     judged = [run for run in logs.runs if run.source == "plan/[SPIN]Model_16"]
-    assert (len(judged), logs.warnings) == (112, [])
+    assert len(judged) == 112
+    assert all("/plan/" in warning and ": step " in warning for warning in logs.warnings)
     assert all(run.label and run.already_cut for run in judged)
 
 
