@@ -317,6 +317,7 @@ def score_on_test(
     entries |= {ROW_NAMES[name].format(best): changed(program, rule=rules[name]) for name in rules}
     logger.info("Testing on %d plans", len(runs))
     cuts = {name: scoring.cuts(entry, runs) for name, entry in entries.items()} if runs else {}
+    compiled.compared = cuts
     for trial in compiled.trials:
         trial.tested(cuts.get(trial.variant.name), scoring.cache.calls_of(trial.variant.module))
     if runs:

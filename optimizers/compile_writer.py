@@ -57,7 +57,7 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
 
     def score(
         variant: Variant, examples: Examples, label: str
-    ) -> tuple[dict[str, float], list[Call]]:
+    ) -> tuple[dict[str, float], list[Call], list[dict[str, float]]]:
         logger.info("Scoring %s on %d %s examples", variant.name, len(examples), label)
         calls = map_with_progress(
             lambda example: call_module(variant.module, example.inputs().toDict()),
@@ -73,17 +73,17 @@ def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
             for example, call in zip(examples, calls, strict=True)
         ]
         names = max(found, key=len, default={})
-        return {name: fmean(row.get(name, 0.0) for row in found) for name in names}, calls
+        return {name: fmean(row.get(name, 0.0) for row in found) for name in names}, calls, found
 
     trials, table = [], []
     for name in options.variants:
         variant = build_variant(name, training, options)
-        validated, calls = score(variant, validation, "validation")
-        tested, test_calls = score(variant, test, "test")
+        validated, calls, _ = score(variant, validation, "validation")
+        tested, test_calls, scores = score(variant, test, "test")
         figures: dict[str, float | None] = {"validation_score": validated.get("score", 0.0)}
         figures |= {f"test_{key}": value for key, value in tested.items()}
         program = _with_module(base, variant, splits, options)
-        trials.append(Trial(variant, program, figures, calls + test_calls))
+        trials.append(Trial(variant, program, figures, calls + test_calls, scores=scores))
         table += [{"name": name, **tested}] if tested else []
     best = max(trials, key=lambda trial: trial.figures["validation_score"] or 0.0)
     if simulating:

@@ -44,13 +44,13 @@ def needless_steps(run: Run) -> frozenset[int]:
 
 
 def measure(runs: Sequence[Run], kept: Kept) -> Measures:
-    totals = _by_scenario(runs, kept).sum(axis=0)
+    totals = counts_by_scenario(runs, kept).sum(axis=0)
     return Measures(*(float(part / whole) if whole else None for part, whole in totals))
 
 
 def scenario_scores(runs: Sequence[Run], kept: Kept) -> np.ndarray:
     """Each scenario's part of `cut_score`."""
-    counts = _by_scenario(runs, kept)
+    counts = counts_by_scenario(runs, kept)
     shares = counts[..., 0] / np.maximum(counts[..., 1].sum(axis=0), 1)
     return shares[:, 1] - PREMATURE_PENALTY * shares[:, 2]
 
@@ -77,11 +77,17 @@ def intervals(runs: Sequence[Run], kept: Kept, minus: Kept | None = None) -> dic
 
     With `minus`, it is for the difference from those cuts, on the same resampled scenarios.
     """
-    counts = _by_scenario(runs, kept)
+    counts = counts_by_scenario(runs, kept)
+    if minus is not None:
+        counts[..., 0] -= counts_by_scenario(runs, minus)[..., 0]
+    found = ratio_intervals(counts, [minus is None] * len(NAMES))
+    return {NAMES[index]: interval for index, interval in found.items()}
+
+
+def ratio_intervals(counts: np.ndarray, are_shares: Sequence[bool]) -> dict[int, Interval]:
+    """By the measure's index, from each scenario's numerators and denominators."""
     if len(counts) < 2:
         return {}
-    if minus is not None:
-        counts[..., 0] -= _by_scenario(runs, minus)[..., 0]
 
     def shares(drawn: np.ndarray) -> np.ndarray:
         parts, wholes = counts[drawn].sum(axis=0).T
@@ -95,8 +101,14 @@ def intervals(runs: Sequence[Run], kept: Kept, minus: Kept | None = None) -> dic
         method="percentile",
         random_state=0,
     ).confidence_interval
-    defined = np.flatnonzero(counts[..., 1].sum(axis=0))
-    return {NAMES[index]: (float(low[index]), float(high[index])) for index in defined}
+    found = {}
+    for index in np.flatnonzero(scenarios := np.count_nonzero(counts[..., 1], axis=0)):
+        # Resampling cannot vary what happened never or always, so that gets the binomial bound.
+        if are_shares[index] and low[index] == high[index] in (0, 1):
+            bound = 0.025 ** (1 / scenarios[index])
+            low[index], high[index] = (bound, 1) if low[index] else (0, 1 - bound)
+        found[int(index)] = (float(low[index]), float(high[index]))
+    return found
 
 
 def baselines(runs: Sequence[Run]) -> dict[str, Kept]:
@@ -111,7 +123,7 @@ def baselines(runs: Sequence[Run]) -> dict[str, Kept]:
     }
 
 
-def _by_scenario(runs: Sequence[Run], kept: Kept) -> np.ndarray:
+def counts_by_scenario(runs: Sequence[Run], kept: Kept) -> np.ndarray:
     """Each scenario's part of each measure's numerator and denominator."""
     place = {name: index for index, name in enumerate(sorted({run.scenario for run in runs}))}
     counts = np.zeros((len(place), len(NAMES), 2))

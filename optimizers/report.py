@@ -24,6 +24,7 @@ class Trial:
     figures: dict[str, float | None] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     cuts: Cuts | None = None  # of the test plans
+    scores: Sequence[dict[str, float]] = ()  # of the test examples, for a module that writes
     dropped: bool = False  # it clearly lost on the first validation plans, and was not tested
     failure: str | None = None  # why none of its replies was usable
 
@@ -59,6 +60,7 @@ class Compiled:
     table: list[Row] = field(default_factory=list)
     tested: Sequence[Any] = ()  # the runs or examples behind the table
     chosen_row: str | None = None  # the table's row for the program
+    compared: dict[str, Cuts] = field(default_factory=dict)  # the cuts behind the table's rows
     cuts: Cuts | None = None  # the program on test runs; for the critic only
     evidence: Evidence | None = None
     baseline: Row | None = None

@@ -1,30 +1,46 @@
-"""Logging a compile to MLflow: a parent run, and a child run for each variant."""
+"""Logging to MLflow: a run for a compile, with a child for each variant, or for an evaluation."""
 
+import copy
+import json
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
+from spin_dspy.analysis.comparison_page import comparison_page
 from spin_dspy.analysis.curve import curve_figure
 from spin_dspy.data.runs import Run
 from spin_dspy.data.splits import fingerprint
+from spin_dspy.integrations.mlflow_model import save_model
+from spin_dspy.lm.usage import Usage
 from spin_dspy.mlflow_store import (
+    COMPARISON_ARTIFACT,
     KIND_TAG,
+    PAGE_ARTIFACT,
     PROGRAM_ARTIFACT,
     PROMPT_ARTIFACT,
-    open_tracking,
+    registry_name,
+    started_run,
     store_errors,
 )
 from spin_dspy.modules.prompted import Prompted
 from spin_dspy.optimizers.calls import Call
-from spin_dspy.optimizers.evaluation import Row
+from spin_dspy.optimizers.comparison import compare
+from spin_dspy.optimizers.compile import ROW_NAMES
+from spin_dspy.optimizers.evaluation import Evidence, Row
 from spin_dspy.optimizers.options import GATE, Options
 from spin_dspy.optimizers.report import Compiled, Trial
+from spin_dspy.program import Spin
 
 REGISTERED_MODEL = "spin-dspy"
+MODEL_ARTIFACT = "model"
+WINNER_ALIAS = "winner"
 TRACES_PER_VARIANT = 20
+PROMPT_CHARACTERS = 100_000  # the registry's limit
 # Left to itself, MLflow often draws several variants in one colour.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#56B4E9", "#999999")
 
@@ -34,6 +50,8 @@ class Tracker:
 
     def __init__(self, run_id: str, params: dict[str, Any], traces: bool) -> None:
         self.run_id, self.params, self.traces = run_id, params, traces
+        self.model_name = registry_name(REGISTERED_MODEL)
+        self.prompts: dict[str, str] = {}  # each variant's address in the registry
 
     def log(self, compiled: Compiled) -> str:
         """Log everything, register the program, and return its address in the registry."""
@@ -41,37 +59,62 @@ class Tracker:
 
         with store_errors():
             for trial, colour in zip(compiled.trials, cycle(COLOURS), strict=False):
-                self._log_trial(trial, colour, chosen=trial.variant.name == compiled.chosen)
-            mlflow.set_tag("chosen", compiled.chosen)
+                self._log_trial(trial, compiled, colour)
+            if compiled.trials and compiled.options.module == "critic" and compiled.program.gate:
+                self._log_gate(compiled)
+            mlflow.set_tags({"chosen": compiled.chosen, "mlflow.note.content": compiled.decision()})
             mlflow.log_dict(compiled.program.dump_state(), PROGRAM_ARTIFACT)
             mlflow.log_metrics({**asdict(compiled.usage), "seconds": compiled.seconds})
             _log_rows(compiled.table, "table.json")
-            if evidence := compiled.evidence:
-                mlflow.log_metrics(_numbers(evidence.measures, "test_"))
-                for name, (low, high) in evidence.intervals.items():
-                    mlflow.log_metrics({f"test_{name}_low": low, f"test_{name}_high": high})
-                _log_rows(evidence.by_source, "by_source.json")
-                _log_rows(evidence.wrong_stops, "wrong_stops.json")
-                figure = curve_figure(
-                    evidence.curve, evidence.measures, evidence.baselines, evidence.synthetic
-                )
-                mlflow.log_figure(figure, "curve.png")
+            if compiled.evidence:
+                log_evidence(compiled.evidence)
             if compiled.baseline:
                 mlflow.log_dict(compiled.baseline, "baseline.json")
-            client = mlflow.MlflowClient()
-            if not client.search_registered_models(f"name = '{REGISTERED_MODEL}'"):
-                client.create_registered_model(REGISTERED_MODEL)
-            source = mlflow.get_artifact_uri()
-            version = client.create_model_version(REGISTERED_MODEL, source, self.run_id)
-        return f"models:/{REGISTERED_MODEL}/{version.version}"
+            _log_comparison(compare(compiled, self.prompts))
+            return self._register_model(compiled.program)
 
-    def _log_trial(self, trial: Trial, colour: str, chosen: bool) -> None:
+    def _register_model(self, program: Spin) -> str:
+        """Not by `log_model`, which would try the program out, and so could pay for model calls."""
+        import mlflow
+
+        with tempfile.TemporaryDirectory() as scratch:
+            save_model(program, folder := Path(scratch, MODEL_ARTIFACT))
+            mlflow.log_artifacts(str(folder), MODEL_ARTIFACT)
+        client = mlflow.MlflowClient()
+        with _unless_it_exists():
+            client.create_registered_model(self.model_name)
+        source = mlflow.get_artifact_uri(MODEL_ARTIFACT)
+        version = client.create_model_version(self.model_name, source, self.run_id)
+        return f"models:/{self.model_name}/{version.version}"
+
+    @contextmanager
+    def _variant_run(self, name: str, compiled: Compiled, colour: str) -> Iterator[str]:
+        import mlflow
+
+        chosen = str(name == compiled.chosen).lower()
+        tags = {KIND_TAG: "variant", "chosen": chosen, "mlflow.runColor": colour}
+        with mlflow.start_run(run_name=name, nested=True, tags=tags) as run:
+            mlflow.log_params({**self.params, "optimizer": name})
+            yield run.info.run_id
+
+    def _log_gate(self, compiled: Compiled) -> None:
+        """The gate alone is what every critic has to beat."""
+        import mlflow
+
+        alone = copy.copy(compiled.program)
+        alone.rule = alone.rule.gate_alone()
+        cuts = compiled.compared.get(ROW_NAMES[GATE])
+        with self._variant_run(GATE, compiled, "#000000"):
+            figures = _numbers(cuts.row(GATE), "test_") if cuts else {}
+            mlflow.log_metrics({**figures, **asdict(Usage()), "seconds": 0})
+            mlflow.log_dict(alone.dump_state(), PROGRAM_ARTIFACT)
+
+    def _log_trial(self, trial: Trial, compiled: Compiled, colour: str) -> None:
         import mlflow
 
         variant, module = trial.variant, trial.variant.module
-        tags = {KIND_TAG: "variant", "chosen": str(chosen).lower(), "mlflow.runColor": colour}
-        with mlflow.start_run(run_name=variant.name, nested=True, tags=tags) as run:
-            mlflow.log_params({**self.params, "optimizer": variant.name, **variant.settings})
+        with self._variant_run(variant.name, compiled, colour) as run_id:
+            mlflow.log_params(variant.settings)
             usage = sum((call.usage for call in trial.calls), variant.usage)
             seconds = sum(call.seconds for call in trial.calls)
             mlflow.log_metrics({**_numbers(trial.figures), **asdict(usage), "seconds": seconds})
@@ -84,18 +127,38 @@ class Tracker:
             prompt = trial.calls[0].prompt
             text = "\n".join(f"[{turn['role']}]\n{turn['content']}\n" for turn in prompt)
             mlflow.log_text(text, PROMPT_ARTIFACT)
-            template = [*prompt[:-1], {"role": "user", "content": "{{inputs}}"}]
-            version = mlflow.genai.register_prompt(
-                re.sub(
-                    r"[^\w.-]+", "-", f"spin-{self.params['module']}-{variant.name}", flags=re.A
-                ),
-                template,
-            )
-            mlflow.MlflowClient().link_prompt_version_to_run(run.info.run_id, version)
+            self._register_prompt(variant.name, prompt, run_id, variant.name == compiled.best)
             if self.traces:
                 for call in trial.calls[:TRACES_PER_VARIANT]:
-                    self._log_trace(call, run.info.run_id)
+                    self._log_trace(call, run_id)
                 mlflow.flush_trace_async_logging()
+
+    def _register_prompt(
+        self, variant: str, prompt: list[dict[str, str]], run_id: str, best: bool
+    ) -> None:
+        """As a version of the module's one prompt, and of a prompt that is this variant's alone."""
+        import mlflow
+
+        template = [*prompt[:-1], {"role": "user", "content": "{{inputs}}"}]
+        if len(json.dumps(template)) > PROMPT_CHARACTERS:
+            template = [template[0], template[-1]]  # prompt.txt has the demos
+        if len(json.dumps(template)) > PROMPT_CHARACTERS:
+            return
+        client, shared = mlflow.MlflowClient(), f"spin-{self.params['module']}"
+        message = f"{variant}{', the best prompt' * best}, in compile {self.run_id}"
+
+        def register(name: str) -> Any:
+            with _unless_it_exists():  # another compile may create it between two of MLflow's steps
+                return client.register_prompt(registry_name(name), template, message)
+            return client.register_prompt(registry_name(name), template, message)
+
+        register(re.sub(r"[^\w.-]+", "-", f"{shared}-{variant}", flags=re.A))
+        version = register(shared)
+        client.set_prompt_version_tag(version.name, version.version, "variant", variant)
+        client.link_prompt_version_to_run(run_id, version)
+        if best:
+            client.set_prompt_alias(version.name, WINNER_ALIAS, version.version)
+        self.prompts[variant] = version.uri
 
     def _log_trace(self, call: Call, run_id: str) -> None:
         """Autologging would also record a provider's errors, which can quote the key."""
@@ -122,10 +185,6 @@ class Tracker:
 @contextmanager
 def tracked(runs: Sequence[Run], options: Options, traces: bool = True) -> Iterator[Tracker]:
     """Open the parent run first, so that a dead server is noticed before any call is paid for."""
-    open_tracking()
-    import mlflow
-
-    synthetic = any(run.synthetic for run in runs)
     params = {
         "module": options.module,
         "lm": options.lm.model,
@@ -135,18 +194,69 @@ def tracked(runs: Sequence[Run], options: Options, traces: bool = True) -> Itera
         "gate": bool(options.gate),
         "call_price": options.call_price,
         "simulator": options.simulator_mode,
-        "data_fingerprint": fingerprint(runs),
-        "runs": len(runs),
-        "synthetic": synthetic,
+        **_described(runs),
     }
-    name = f"compile {options.module}" + " (synthetic data)" * synthetic
-    with store_errors(), mlflow.start_run(run_name=name, tags={KIND_TAG: "compile"}) as run:
-        mlflow.log_params({**params, "optimizers": " ".join(options.variants) or GATE})
-        yield Tracker(run.info.run_id, params, traces)
+    name = f"compile {options.module}" + " (synthetic data)" * params["synthetic"]
+    optimizers = " ".join(options.variants) or GATE
+    with started_run(name, "compile", {**params, "optimizers": optimizers}) as run_id:
+        yield Tracker(run_id, params, traces)
+
+
+@contextmanager
+def tracked_evaluation(program: str, runs: Sequence[Run], trained_on: int) -> Iterator[str]:
+    params = {"program": program, "trained_scenarios": trained_on, **_described(runs)}
+    name = "evaluate" + " (synthetic data)" * params["synthetic"]
+    with started_run(name, "evaluation", params) as run_id:
+        yield run_id
+
+
+def log_evidence(evidence: Evidence) -> None:
+    import mlflow
+
+    sizes = {"test_plans": evidence.runs, "test_scenarios": evidence.scenarios}
+    ends = {
+        f"test_{name}_{side}": end
+        for name, interval in evidence.intervals.items()
+        for side, end in zip(("low", "high"), interval, strict=True)
+    }
+    mlflow.log_metrics({**_numbers(evidence.measures, "test_"), **sizes, **ends})
+    _log_rows(evidence.by_source, "by_source.json")
+    _log_rows(evidence.wrong_stops, "wrong_stops.json")
+    figure = curve_figure(evidence.curve, evidence.measures, evidence.baselines, evidence.synthetic)
+    mlflow.log_figure(figure, "curve.png")
+
+
+def _log_comparison(comparison: Row) -> None:
+    import mlflow
+
+    mlflow.log_dict(comparison, COMPARISON_ARTIFACT)
+    mlflow.log_text(comparison_page(comparison), PAGE_ARTIFACT)
+    cases = comparison["disagreements"]
+    _log_rows(
+        [{**case["outcomes"], "query": case["query"]} for case in cases], "disagreements.json"
+    )
+
+
+def _described(runs: Sequence[Run]) -> dict[str, Any]:
+    synthetic = any(run.synthetic for run in runs)
+    return {"data_fingerprint": fingerprint(runs), "runs": len(runs), "synthetic": synthetic}
+
+
+@contextmanager
+def _unless_it_exists() -> Iterator[None]:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        yield
+    except MlflowException as error:
+        if not error.error_code.endswith("ALREADY_EXISTS"):
+            raise
 
 
 def _numbers(figures: Mapping[str, Any], prefix: str = "") -> dict[str, float]:
-    return {prefix + name: value for name, value in figures.items() if isinstance(value, float)}
+    return {
+        prefix + name: value for name, value in figures.items() if isinstance(value, int | float)
+    }
 
 
 def _log_rows(rows: list[Row], artifact: str) -> None:

@@ -3,12 +3,15 @@
 from typing import Any
 
 import dspy
+from pydantic_core import to_jsonable_python
 
 from spin_dspy.plan.drafts import Draft
 from spin_dspy.plan.draw import mermaid, svg
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import render_kept
 from spin_dspy.selection import Selection, Verdict
+
+JSON_VERSION = 1
 
 
 class Result(dspy.Prediction):
@@ -53,6 +56,11 @@ class Result(dspy.Prediction):
             shadowed=shadowed,
             failure=reason,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        """Every field as plain dicts, lists, text and numbers, ready for `json.dumps`."""
+        fields = to_jsonable_python(dict(self.items()), fallback=str, inf_nan_mode="null")
+        return {"version": JSON_VERSION, **fields}
 
     def mermaid(self) -> str:
         return mermaid(self.plan.steps, [step.number for step in self.skipped])

@@ -2,11 +2,19 @@
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
-from spin_dspy.cli.evidence_view import figure_text, heading
-from spin_dspy.cli.mlflow_ui import show_ui
+from spin_dspy.analysis.comparison_page import (
+    figure_text,
+    heading,
+    sample_text,
+    spread_text,
+    verdict_text,
+)
+from spin_dspy.cli.mlflow_ui import charts_of, comparison_of, show_ui
 from spin_dspy.cli.output import print_json, print_table, say
-from spin_dspy.mlflow_store import LoggedRun, prompt_diff, read_compile
+from spin_dspy.errors import InputError
+from spin_dspy.mlflow_store import LoggedRun, prompt_diff, read_comparison, read_compile
 
 STAGES = ("validation", "test", "cascade")
 
@@ -16,22 +24,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--diff", nargs=2, metavar="VARIANT", help="how two prompts differ: names or run ids"
     )
+    parser.add_argument(
+        "--disagree", nargs=2, metavar="VARIANT", help="the test plans on which two of them differ"
+    )
     parser.add_argument("--ui", action="store_true", help="open the comparison in MLflow's UI")
     parser.add_argument("--port", type=int, default=5000, help="for --ui (default: 5000)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     parent, variants = read_compile(arguments.run)
+    comparison = read_comparison(parent)
     diff = prompt_diff(variants, *arguments.diff) if arguments.diff else None
+    cases = disagreements(comparison, arguments.disagree) if arguments.disagree else None
     if arguments.json:
-        print_json({**asdict(parent), "variants": [*map(asdict, variants)], "diff": diff})
-    elif diff is not None:
-        say("\n".join(diff) or "The prompts are the same.")
-    else:
+        added = {"comparison": comparison, "disagreements": cases}
+        print_json({**asdict(parent), "variants": [*map(asdict, variants)], "diff": diff, **added})
+    elif diff is None and cases is None:
         print_variants(parent, variants)
+        if comparison:
+            print_comparison(comparison)
+    else:
+        if diff is not None:
+            say("\n".join(diff) or "The prompts are the same.")
+        if cases is not None:
+            print_disagreements(cases)
     if arguments.ui:
-        show_ui(variants or [parent], arguments.port)
+        page = comparison_of(parent) if comparison else charts_of(variants or [parent])
+        show_ui(page, arguments.port)
     return 0
+
+
+def disagreements(comparison: dict[str, Any] | None, pair: list[str]) -> list[dict[str, Any]]:
+    if not comparison:
+        raise InputError("this run has no cuts of single plans to compare: compile again")
+    tested = [row["name"] for row in comparison["rows"] if row["figures"]]
+    names = ["gate alone" if name == "gate" else name for name in pair]
+    if unknown := [name for name in names if name not in tested]:
+        raise InputError(
+            f"{unknown[0]!r} was not tested; these were: {'; '.join(tested) or 'none'}"
+        )
+    return [
+        {**case, "outcomes": {name: case["outcomes"][name] for name in names}}
+        for case in comparison["disagreements"]
+        if len({case["outcomes"][name] for name in names}) > 1
+    ]
+
+
+def print_disagreements(cases: list[dict[str, Any]]) -> None:
+    if not cases:
+        say("They agree on every test case.")
+        return
+
+    def described(case: dict[str, Any]) -> str:
+        steps = [f"{s['task']}{' (needless)' * s['needless']}" for s in case["steps"]]
+        return "\n".join([case["query"], *(f"  {n}. {step}" for n, step in enumerate(steps, 1))])
+
+    rows = ([described(case), *case["outcomes"].values()] for case in cases)
+    print_table(f"They disagree on {len(cases)}", ["query", *cases[0]["outcomes"]], rows)
+
+
+def print_comparison(comparison: dict[str, Any]) -> None:
+    def cell(name: str, figure: dict[str, Any] | None) -> str | None:
+        if not figure:
+            return None
+        value = f"{figure_text(name, figure['value'])} {figure['against_winner'] or ''}"
+        return f"{value}\n{spread_text(name, figure)}"
+
+    if shown := comparison["shown"]:
+        print_table(
+            "Against the winner (*), with 95% intervals",
+            ["", *map(heading, shown)],
+            (
+                ["* " * row["winner"] + row["name"], *(cell(n, figures.get(n)) for n in shown)]
+                for row in comparison["rows"]
+                if (figures := row["figures"])
+            ),
+        )
+    say(f"\n{sample_text(comparison)} {verdict_text(comparison)}")
+    say(f"Winner: {comparison['winner']}. {comparison['decision']}")
 
 
 def print_variants(parent: LoggedRun, variants: list[LoggedRun]) -> None:

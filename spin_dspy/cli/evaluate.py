@@ -1,6 +1,7 @@
 """`spin-dspy evaluate`."""
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -24,11 +25,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_log_arguments(parser)
     add_model_arguments(parser)
     add_threads_argument(parser)
+    parser.add_argument("--track", action="store_true", help="log the result to MLflow")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.loading import load
     from spin_dspy.optimizers.evaluation import cut_runs, gather, labelled_runs, uncut, unseen_by
+    from spin_dspy.optimizers.tracking import log_evidence, tracked_evaluation
 
     spin = load(
         arguments.program,
@@ -46,9 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
             f"warning: the program was trained on {len(seen)} of these {len(scenarios)} "
             "scenarios, so its figures here are too good"
         )
-    evidence = asdict(gather(cut_runs(spin, runs, arguments.threads)))
+    tracking = tracked_evaluation(arguments.program, runs, len(seen))
+    with tracking if arguments.track else nullcontext() as run_id:
+        gathered = gather(cut_runs(spin, runs, arguments.threads))
+        if run_id:
+            log_evidence(gathered)
+            note(f"Logged to MLflow as run {run_id}")
+    evidence = asdict(gathered)
     if arguments.json:
-        print_json({**evidence, "trained_scenarios": len(seen)})
+        print_json({**evidence, "trained_scenarios": len(seen), "run_id": run_id})
     else:
         print_evidence(arguments.program, evidence)
         print_rows("Beside the baselines", [evidence["measures"], *evidence["baselines"]])

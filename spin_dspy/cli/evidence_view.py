@@ -3,28 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from spin_dspy.cli.output import percent, print_table, say
+from spin_dspy.analysis.comparison_page import figure_text, heading
+from spin_dspy.cli.output import print_table, say
 
 WRONG_STOPS_SHOWN = 10
 PLOT_WIDTH, PLOT_HEIGHT, PLOT_PREMATURE = 61, 11, 0.3
 Row = Mapping[str, Any]
-
-
-def figure_text(name: str, value: Any) -> str:
-    """A figure in the unit that its name implies."""
-    if not isinstance(value, float):
-        return "-" if value is None else str(value)
-    if name.endswith(("auc", "score", "calls_per_plan", "likeness")):
-        return f"{value:.2f}"
-    if name.endswith(("tokens_per_plan", "calls", "seconds", "sent", "received")):
-        return f"{value:,.0f}"
-    return percent(value)
-
-
-def heading(name: str) -> str:
-    return (
-        "" if name == "name" else name.replace("_per_", "/").replace("_", " ").replace("auc", "AUC")
-    )
 
 
 def print_rows(title: str, rows: Sequence[Row]) -> None:

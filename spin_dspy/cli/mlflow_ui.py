@@ -12,18 +12,21 @@ from urllib.parse import quote, urlencode
 
 from spin_dspy.cli.output import note
 from spin_dspy.errors import InputError, without_login
-from spin_dspy.mlflow_store import LoggedRun, tracking_uri
+from spin_dspy.mlflow_store import PAGE_ARTIFACT, LoggedRun, tracking_uri
 
 HOST = "127.0.0.1"
 
 
-def show_ui(runs: list[LoggedRun], port: int) -> None:
+def show_ui(page: str, port: int) -> None:
     """A tracking server has its own UI. For a local store, serve one until Ctrl-C."""
-    page = _charts_of(runs)
     store = tracking_uri()
     if store.startswith(("http://", "https://")):
         _open(without_login(store).rstrip("/") + page)
         return
+    if store.startswith("databricks"):
+        raise InputError(
+            f"Databricks has its own UI: add {page.removeprefix('/#')} to its /ml address"
+        )
     if not 0 < port < 65536 or _listening(port):
         raise InputError(f"port {port} cannot be used; choose another with --port")
     note("Starting the MLflow UI. Ctrl-C stops it.")
@@ -45,7 +48,12 @@ def show_ui(runs: list[LoggedRun], port: int) -> None:
             server.send_signal(signal.SIGTERM)
 
 
-def _charts_of(runs: list[LoggedRun]) -> str:
+def comparison_of(run: LoggedRun) -> str:
+    """MLflow's own charts cannot show an interval or mark a winner, so a compile logs a page."""
+    return f"/#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/{PAGE_ARTIFACT}"
+
+
+def charts_of(runs: list[LoggedRun]) -> str:
     """Not MLflow's comparison page, whose metric names do not scroll with their values."""
     ids = ", ".join(f"'{run.run_id}'" for run in runs)
     view = {"searchFilter": f"attributes.run_id IN ({ids})", "compareRunsMode": "CHART"}

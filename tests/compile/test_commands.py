@@ -7,6 +7,8 @@ import pytest
 import spin_dspy
 from spin_dspy.cli.main import main
 from spin_dspy.data.sample import SAMPLE
+from spin_dspy.mlflow_store import load_instructions
+from spin_dspy.modules.plan_critic import PlanCritic
 from support.critics import ORDERS, answering, knows_the_sample
 from support.loopback import model_server
 
@@ -28,23 +30,49 @@ def test_a_compile_is_logged_and_compared(compile_on, cli, server, capsys):
     _, compared, _ = cli("compare", "--diff", "zero-shot", "nearest")
     assert compared["run_id"] == summary["run_id"]
     assert [v["name"] for v in compared["variants"] if v["chosen"]] == [summary["chosen"]]
-    assert any(line.startswith("+") and "steps_to_come" in line for line in compared["diff"])
+    assert any(line.startswith("+") and "goals" in line for line in compared["diff"])
     client = mlflow.MlflowClient()
 
     def artifacts(run_id):
         return {artifact.path for artifact in client.list_artifacts(run_id)}
 
     assert {"spin.json", "curve.png", "table.json"} <= artifacts(summary["run_id"])
+    assert [variant["name"] for variant in compared["variants"]] == ["zero-shot", "nearest", "gate"]
     for variant in compared["variants"]:
         assert {"data_fingerprint", "lm", "risk", "optimizer"} <= variant["params"].keys()
-        assert {"test_auc", "tokens_sent", "seconds"} <= variant["metrics"].keys()
+        auc = "validation_auc" if variant["name"] in summary["dropped"] else "test_auc"
+        assert {auc, "tokens_sent", "seconds"} <= variant["metrics"].keys()
+    assert not spin_dspy.load(f"runs:/{compared['variants'][2]['run_id']}").asks_critic()
+    for variant in compared["variants"][:2]:
         assert {"spin.json", "prompt.txt", "demos.json"} <= artifacts(variant["run_id"])
         assert len(mlflow.search_traces(run_id=variant["run_id"]))
     prompt = mlflow.genai.load_prompt("prompts:/spin-critic-nearest/1")
-    assert "steps_to_come" in prompt.template[0]["content"]
+    assert "goals" in prompt.template[0]["content"]
     assert main(["compare"]) == 0
-    assert "nearest (chosen)" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert f"{summary['chosen']} (chosen)" in printed
+    assert f"Winner: {summary['chosen_row']}." in printed
     assert "no variant is called" in cli("compare", "--diff", "nearest", "best")[2]
+    assert "gate has no prompt" in cli("compare", "--diff", "nearest", "gate")[2]
+
+    # The variants are versions of one prompt, and the best can be a critic of the next compile.
+    rows = {row["name"]: row for row in compared["comparison"]["rows"]}
+    assert rows["zero-shot"]["prompt"] == "prompts:/spin-critic/1"
+    winner = mlflow.genai.load_prompt("prompts:/spin-critic@winner", cache_ttl_seconds=0)
+    assert (winner.version, winner.tags["variant"]) == (2, summary["best_variant"])
+    for uri in ("spin-critic@winner", "spin-critic/2", "spin-critic-nearest/1"):
+        assert load_instructions(f"prompts:/{uri}") == PlanCritic().instructions
+
+    # The page holds the table's own figures.
+    assert {"comparison.html", "disagreements.json"} <= artifacts(summary["run_id"])
+    assert [name for name, row in rows.items() if row["winner"]] == [summary["chosen_row"]]
+    for tested in (row for row in summary["table"] if row["name"] in rows):
+        for name, figure in rows[tested["name"]]["figures"].items():
+            assert figure["value"] == pytest.approx(tested[name])
+    cases = cli("compare", "--disagree", "gate", "nearest")[1]["disagreements"]
+    assert cases
+    assert all(case["outcomes"]["gate alone"] != case["outcomes"]["nearest"] for case in cases)
+    assert "was not tested" in cli("compare", "--disagree", "gate", "best")[2]
 
 
 def test_no_traces(compile_on, server):
@@ -68,19 +96,28 @@ def test_promotion_and_rollback_by_alias_and_a_baseline(cli):
         mlflow.MlflowClient().set_registered_model_alias("spin-dspy", "live", version)
         assert spin_dspy.load("models:/spin-dspy@live").rule.risk == risk
     assert spin_dspy.load(old["registered"]).dump_state() == spin_dspy.load("old.json").dump_state()
-    with pytest.raises(spin_dspy.InputError, match="MLflow"):
-        spin_dspy.load("models:/spin-dspy@nothing")
+    assert spin_dspy.load("models:/spin-dspy/latest").rule.risk == 0.2
+    for address in ("spin-dspy@nothing", "nothing/latest", "it's/latest", "spin-dspy/one"):
+        with pytest.raises(spin_dspy.InputError, match="MLflow"):
+            spin_dspy.load(f"models:/{address}")
 
 
 def test_evaluate_warns_of_scenarios_trained_on(cli, capsys):
+    import mlflow
+
     assert main(["compile", str(SAMPLE), "--optimizer", "gate"]) == 0
     printed = capsys.readouterr().out
     assert "synthetic" in printed
     assert "Waste removed (up)" in printed
-    _, evidence, notes = cli("evaluate", "spin.json", SAMPLE)
+    _, evidence, notes = cli("evaluate", "spin.json", SAMPLE, "--track")
     assert f"trained on {evidence['trained_scenarios']} of these" in notes
     assert 0 < evidence["trained_scenarios"] < evidence["scenarios"]
     assert evidence["measures"]["calls_per_plan"] == 0
+    logged = mlflow.get_run(evidence["run_id"]).data
+    assert logged.metrics["test_waste_removed"] == evidence["measures"]["waste_removed"]
+    assert logged.metrics["test_premature_high"] == evidence["intervals"]["premature"][1]
+    assert logged.params["trained_scenarios"] == str(evidence["trained_scenarios"])
+    assert cli("compare")[1]["params"]["optimizers"] == "gate"  # an evaluation is no compile
 
 
 def test_a_dry_run_calls_nothing_and_writes_nothing(compile_on, server):
@@ -112,4 +149,4 @@ def test_demo(cli, server):
     assert status == 0
     assert summary["synthetic"]
     assert all(spin_dspy.validate(call["text"]).ok for call in summary["calls"])
-    assert spin_dspy.load("spin-demo.json").origin.variant == summary["chosen"]
+    assert spin_dspy.load("spin-demo.json").origin.variant == summary["best_variant"]
