@@ -33,10 +33,13 @@ class SpinModel:
         from mlflow.exceptions import MlflowException
         from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE, TEMPORARILY_UNAVAILABLE
 
+        # MLflow fills in each default, which must not override the program's own setting.
+        changes = {name: value for name, value in (params or {}).items() if value}
         results = []
         for number, row in enumerate(rows.to_dict("records"), 1):
             try:
-                results.append(self.spin(**_arguments(row)).as_json())
+                spin = self.spin.with_settings(**changes) if changes else self.spin
+                results.append(spin(**_arguments(row)).as_json())
             except SpinError as error:  # the server would hide the cause of any other kind
                 ours = isinstance(error, ModelError)
                 code = TEMPORARILY_UNAVAILABLE if ours else INVALID_PARAMETER_VALUE
@@ -91,7 +94,15 @@ def _example(spin: Spin) -> list[dict[str, str]]:
 
 def _signature() -> "ModelSignature":
     from mlflow.models import ModelSignature
-    from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
+    from mlflow.types.schema import (
+        AnyType,
+        Array,
+        ColSpec,
+        DataType,
+        ParamSchema,
+        ParamSpec,
+        Schema,
+    )
 
     inputs = [
         ColSpec(DataType.string, "query"),
@@ -106,4 +117,5 @@ def _signature() -> "ModelSignature":
         ColSpec(DataType.string, "failure", required=False),
         ColSpec(DataType.long, "version"),
     ]
-    return ModelSignature(Schema([*inputs]), Schema([*outputs]))
+    params = [ParamSpec("fail_open", "boolean", False), ParamSpec("time_limit", "double", 0.0)]
+    return ModelSignature(Schema([*inputs]), Schema([*outputs]), ParamSchema(params))
