@@ -32,6 +32,8 @@ from spin_dspy.result import Result
 TIME_LIMIT = 30.0  # seconds a plan, unless the program or the caller sets another
 _PARTS = ("_planner.generate_plan", "_planner._llm.generate", "_executor.execute_plan")
 _TOOL = re.compile(r"^  - ([\w./-]+)\(([^()\n]*)\):", re.MULTILINE)
+# The runner drops a signature that its planner copied along with a tool's name.
+_SIGNED_TOOL = re.compile(r"^(#Tool\d+: *[\w./-]+) *\(.*", re.MULTILINE)
 _PARAMETER = re.compile(r"([\w.-]+): (?:\[[^\]]*\]|\w+)(\??)")
 
 logger = logging.getLogger(__name__)
@@ -81,8 +83,9 @@ def _generate_plan(
     if model.reply:
         try:
             agents = [_agent(*server) for server in server_descriptions.items()]
+            draft = _SIGNED_TOOL.sub(r"\1", model.reply)
             with dspy.context(lm=lm):
-                result = spin(query=question, draft=model.reply, agents=agents)
+                result = spin(query=question, draft=draft, agents=agents)
             if not (result.failure or result.shadowed):
                 plan = _runners_plan(
                     result, own_plan, lambda text: plan_with(_HeldReply(planner._llm, text))

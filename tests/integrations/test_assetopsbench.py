@@ -115,6 +115,12 @@ def test_a_plan_that_the_runner_would_refuse_is_mended():
         run(runner_with(reply, shadow=1))
 
 
+def test_a_signature_after_a_tools_name_needs_no_repair():
+    runner = runner_with(PADDED.replace("history", "history(asset: string)"))
+    assert [step.tool for step in run(runner)[0].steps] == ["assets", "history"]
+    assert len(runner._planner._llm.prompts) == 2
+
+
 def test_repair_sees_the_servers_tools():
     runner = runner_with(WRONG_TOOL)
     assert [step.tool for step in run(runner)[0].steps] == ["assets", "history"]

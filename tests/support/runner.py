@@ -66,7 +66,7 @@ class Planner:
         needs = [int(n) for n in re.findall(r"#S(\d+)", written)]
         if (written != "None" and not needs) or any(n >= number for n in needs):
             raise ValueError(f"step {number} has a bad dependency")
-        server, tool = row.get(self._server_field, ""), row.get("Tool", "")
+        server, tool = row.get(self._server_field, ""), row.get("Tool", "").partition("(")[0]
         return PlanStep(number, row["Task"], server, tool, needs, row.get("ExpectedOutput", ""))
 
 
