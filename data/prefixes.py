@@ -5,7 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
+from spin_dspy.plan.agents import ASSETOPSBENCH_AGENTS
+from spin_dspy.plan.drafts import read_draft
 from spin_dspy.plan.graph import ancestors
+from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import read_steps, render
 
@@ -105,13 +108,23 @@ def to_plan_examples(runs: Iterable[Run], inputs: str = "draft") -> "list[dspy.E
     return examples
 
 
+def _steps_of(draft: Any) -> list[Step]:
+    """Numbered as in the draft, which is how its label counts them."""
+    if isinstance(draft, str) and (steps := read_steps(draft)):
+        return steps
+    try:
+        return read_draft(draft, ASSETOPSBENCH_AGENTS, named=False).mend().steps
+    except InvalidPlan as invalid:
+        raise InputError(f"the draft {clip(str(draft), 80)!r} is no plan: {invalid}") from invalid
+
+
 def whole_plans(logs: Any) -> Any:
     """Turn a dataset or list of either kind of example back into runs. Other logs pass through."""
     if not (isinstance(logs, list | tuple) or hasattr(logs, "features")) or not len(logs):
         return logs
     first = logs[0].keys() if hasattr(logs[0], "keys") else ()
     if "draft" in first and "steps" not in first:
-        return [{**row, "steps": read_steps(row["draft"])} for row in map(dict, logs)]
+        return [{**row, "steps": _steps_of(row["draft"]), "draft": None} for row in map(dict, logs)]
     if "steps_so_far" not in first:
         return logs
     runs: list[dict[str, Any]] = []

@@ -17,6 +17,7 @@ from spin_dspy.errors import InputError
 from spin_dspy.files import require_writable
 from spin_dspy.lm.models import choose_model
 from spin_dspy.loading import load
+from spin_dspy.modules.prompted import Prompted
 from spin_dspy.optimizers.evaluation import against_baseline
 from spin_dspy.optimizers.jobs import compile_program, estimate
 from spin_dspy.optimizers.options import DEFAULT_CALL_PRICE, DEFAULT_RISK, Options
@@ -61,12 +62,13 @@ def compile(
     read = read_logs(whole_plans(logs), outcomes, strict)
     for line in read.summary():
         logger.info(line)
+    base = _program(base, memory)
     options = Options(
         lm=_model(lm) or dspy.settings.lm or choose_model(cache=True),
         teacher=_model(teacher),
         module=module,
         optimizers=None if optimizers is None else _listed(optimizers),
-        critics=dict(critics or {}),
+        critics=dict(critics or _own_critic(base, module)),
         risk=risk,
         call_price=call_price,
         max_calls=max_calls,
@@ -74,7 +76,7 @@ def compile(
         gate=gate if isinstance(gate, bool) else Path(gate),
         simulator=simulator,
         memory=memory,
-        base=_program(base, memory),
+        base=base,
         baseline=_program(baseline, memory),
         hold_out=not fit_all,
         never_skip=_listed(never_skip),
@@ -135,6 +137,12 @@ def _model(lm: dspy.BaseLM | str | None) -> dspy.BaseLM | None:
 
 def _program(program: Spin | str | Path | None, memory: str | None) -> Spin | None:
     return load(program, memory=memory) if isinstance(program, str | Path) else program
+
+
+def _own_critic(base: Spin | None, module: str) -> dict[str, dspy.Module]:
+    """A module that the user has put in the place of our critic competes as "base"."""
+    own = base and module == "critic" and not isinstance(base.critic, Prompted)
+    return {"base": base.critic} if base and own else {}
 
 
 def _listed(given: Any) -> tuple[Any, ...]:

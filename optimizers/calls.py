@@ -13,6 +13,7 @@ import dspy
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.usage import Meter, Usage, active_meters, metered
+from spin_dspy.scorers.critics import call
 
 PROGRESS_SECONDS = 15
 TOLERATED_BAD_SHARE = 0.1
@@ -33,6 +34,7 @@ class Call:
     reply: str
     started: float
     seconds: float
+    failure: str = ""  # why there is no prediction
 
 
 def require_health(meter: Meter) -> None:
@@ -47,17 +49,17 @@ def require_health(meter: Meter) -> None:
         )
 
 
-def call_module(module: Callable[..., dspy.Prediction], inputs: Mapping[str, object]) -> Call:
-    started = time.time()
+def call_module(module: dspy.Module, inputs: Mapping[str, object]) -> Call:
+    started, failure = time.time(), ""
     with metered() as meter:
         try:
-            prediction = module(**inputs)
-        except BadReply:
-            prediction = None
+            prediction = call(module, **inputs)
+        except BadReply as error:
+            prediction, failure = None, str(error)
     for outer in active_meters():
         require_health(outer)
     prompt, reply = meter.last_exchange or ([], "")
-    return Call(prediction, meter.usage, prompt, reply, started, time.time() - started)
+    return Call(prediction, meter.usage, prompt, reply, started, time.time() - started, failure)
 
 
 class CallCache:
@@ -75,7 +77,7 @@ class CallCache:
             calls[key] = call_module(module, inputs)
         used.append(calls[key].usage)
         if (prediction := calls[key].prediction) is None:
-            raise BadReply("the reply was unusable")
+            raise BadReply(calls[key].failure)
         return prediction
 
     def calls_of(self, module: dspy.Module) -> list[Call]:

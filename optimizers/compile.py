@@ -33,6 +33,7 @@ from spin_dspy.optimizers.evaluation import (
     gather,
     labelled_runs,
     uncut,
+    warn_of_failures,
 )
 from spin_dspy.optimizers.examples import agents_of, fill_memory
 from spin_dspy.optimizers.measures import cut_score, measure
@@ -48,9 +49,10 @@ from spin_dspy.scorers.general import GeneralGate
 MOST_RUNS = 2000  # to fit and calibrate on, and again to test on
 MOST_COMPARED = 100  # plans on which every critic is paid for, in validation and again in the test
 FIRST_ROUND = 15  # validation plans, after which a clearly losing critic is dropped
-CHANCE_AUC = 0.6  # a critic that ranks steps no better than this is not worth calibrating
 BAND_TOPS = (0.5, 0.9, 0.99)  # gate scores from which a step is kept without asking the critic
 ASK_EVERYTHING = 1e-12  # at this threshold no scorer stops early, so every step gets its score
+# These settings decide what is measured. The others, such as shadow, come from the base.
+SET_BY_COMPILING = {"simulate", "stand_in", "use_memory", "criticise", "use_gate", "ask_critic"}
 
 logger = logging.getLogger(__name__)
 
@@ -146,9 +148,8 @@ def blank_program(splits: Splits, base: Spin, options: Options) -> Spin:
     spin.critic, spin.agents = PlanCritic(), agents_of(known)
     if options.gate:
         spin.gate = GeneralGate.of(None if options.gate is True else options.gate)
-    spin.settings = Settings(
-        simulate=mode != "off", stand_in=mode == "nearest", never_skip=base.settings.never_skip
-    )
+    carried = base.settings.model_dump(exclude=SET_BY_COMPILING)
+    spin.settings = Settings(**carried, simulate=mode != "off", stand_in=mode == "nearest")
     simulator = base.simulator.state()
     inherited = {question_key(demo["query"]) for demo in (*simulator.demos, *simulator.pool)}
     if leaked := inherited & {question_key(run.query) for run in splits.test}:
@@ -209,12 +210,15 @@ def choose_critic(trials: list[Trial], validation: list[Run], scoring: Scoring) 
 
     programs = [trial.program for trial in trials]
     first = scoring.affordable(programs, validation, budget.VALIDATION_SHARE)[:FIRST_ROUND]
-    (_, leader), *others = compare(first)
+    (_, leader), *others = first_round = compare(first)
     if all(trial.failure for trial in trials):
-        raise ModelError(f"no reply to any critic was usable: {trials[0].failure}")
+        name, cause = trials[0].variant.name, trials[0].failure
+        raise ModelError(f"no critic gave a usable answer. For {name}: {cause}")
+    for trial, cuts in first_round:
+        warn_of_failures(trial.variant.name, cuts)
     for trial, cuts in others:
         if trial.failure or assured_gain(leader, cuts, scoring.options.call_price) > 0:
-            logger.info("Dropped %s: %s", trial.variant.name, trial.failure or "it clearly loses")
+            logger.info("Dropped %s, which clearly loses", trial.variant.name)
             trial.dropped = True
     programs = [trial.program for trial in trials if not trial.dropped]
     rest = budget.shuffled_by_scenario(validation)[len(first) : MOST_COMPARED]
@@ -252,7 +256,7 @@ def calibrate_rules(
             alone = alone.at(tighten(runs, cuts.lifted, shipped_threshold(options)), risk)
         contenders["gate"] = (alone, cuts.at(alone.threshold))
 
-    if best and (not options.gate or (best.figures["validation_auc"] or 0) > CHANCE_AUC):
+    if best and (not options.gate or best.beats_chance):
         runs = scoring.affordable([program], outside_demos(best, runs), budget.CALIBRATION_SHARE)
         if risk and certifiable_risk(runs, risk) == risk:
             logger.info("Calibrating %s on %d plans", best.variant.name, len(runs))
@@ -308,7 +312,7 @@ def score_on_test(
     compiled: Compiled, rules: dict[str, Rule], held_out: list[Run], scoring: Scoring
 ) -> None:
     """Fill in the table: each critic by its own word, each way to decide, and the baselines."""
-    program, best = compiled.program, compiled.best
+    program, best, compiled.contenders = compiled.program, compiled.best, list(rules)
     entries = {trial.variant.name: trial.program for trial in compiled.trials if not trial.dropped}
     if entries and program.settings.simulate:
         entries[f"{best}, no simulator"] = entries[best].with_settings(simulate=False)

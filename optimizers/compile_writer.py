@@ -8,8 +8,6 @@ import dspy
 from spin_dspy.data.splits import Splits, question_key
 from spin_dspy.errors import InputError
 from spin_dspy.lm.identity import ModelIdentity
-from spin_dspy.modules.planner import Planner, Repair
-from spin_dspy.modules.simulator import Simulator
 from spin_dspy.optimizers import examples as examples_for
 from spin_dspy.optimizers import metrics
 from spin_dspy.optimizers.budget import TEST_SHARE, VALIDATION_SHARE, calls_for_scoring
@@ -47,7 +45,7 @@ def writer_examples(splits: Splits, options: Options) -> tuple[Examples, Example
 def compile_writer(splits: Splits, base: Spin, options: Options) -> Compiled:
     train, validation, test = writer_examples(splits, options)
     simulating = options.module == "simulator"
-    student = {"planner": Planner, "repair": Repair, "simulator": Simulator}[options.module]()
+    student = getattr(base, options.module).without_demos()
     grade = metrics.grade_simulator if simulating else metrics.grade_plan
     measures = metrics.simulator_measures if simulating else metrics.plan_measures
     pool = [example.toDict() for example in train]

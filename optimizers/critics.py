@@ -8,7 +8,7 @@ from pathlib import Path
 
 import dspy
 
-from spin_dspy.data.prefixes import prefix_fields
+from spin_dspy.data.prefixes import as_planned, prefix_fields
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 from spin_dspy.files import MEGABYTE, read_text
@@ -19,10 +19,13 @@ from spin_dspy.mlflow_store import PROMPT_SCHEME, load_instructions
 from spin_dspy.modules.critic import Critic, NoLogprobs
 from spin_dspy.modules.plan_critic import PlanCritic
 from spin_dspy.modules.prompted import Prompted
+from spin_dspy.optimizers.calls import call_module
 from spin_dspy.optimizers.examples import goal_examples, prefix_examples
 from spin_dspy.optimizers.metrics import cut_metric, grade_cut
 from spin_dspy.optimizers.options import PLAN, ZERO_SHOT, Options
 from spin_dspy.optimizers.variants import TrainingSet, Variant, build_variant
+
+PLANS_TRIED = 3
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +36,9 @@ def critic_variants(train: list[Run], memory: Memory | None, options: Options) -
 
     def ours() -> Prompted:
         if edited := _edited_critic(options):
-            critic = (
-                Critic(edited.paper, logprobs()) if isinstance(edited, Critic) else PlanCritic()
-            )
-            return critic.with_instructions(edited.instructions)
+            if isinstance(edited, Critic):
+                edited.logprobs = logprobs()
+            return edited
         return PlanCritic() if options.capable else Critic(logprobs=logprobs())
 
     @cache
@@ -54,7 +56,7 @@ def critic_variants(train: list[Run], memory: Memory | None, options: Options) -
     for name, given in given_critics(options).items():
         student = ours().with_instructions(given) if isinstance(given, str) else given
         yield Variant(name, student)
-        for tuner in options.tuners if student.predictors() else ():
+        for tuner in options.tuners if _can_be_tuned(student, train) else ():
             if tuner != "nearest" or type(student) in (Critic, PlanCritic):
                 yield replace(tuned(student, tuner), name=f"{name} + {tuner}")
     for name in options.variants:
@@ -84,12 +86,22 @@ def given_critics(options: Options) -> dict[str, str | dspy.Module]:
 
 
 def _edited_critic(options: Options) -> Prompted | None:
-    """The base's critic, if its instructions are not those that it was built with."""
+    """The base's critic without its demos, if it has other instructions, a predictor or a model."""
     critic = options.base.critic if options.base else None
     if not isinstance(critic, Critic | PlanCritic):
         return None
     stock = Critic(critic.paper) if isinstance(critic, Critic) else PlanCritic()
-    return critic if critic.instructions != stock.instructions else None
+    edited = critic.without_demos()
+    return edited if edited.state() != stock.state() else None
+
+
+def _can_be_tuned(critic: dspy.Module, train: list[Run]) -> bool:
+    """A user's module needs a predictor, and must not fail on every plan that is tried."""
+    if isinstance(critic, Prompted) or not critic.predictors():
+        return isinstance(critic, Prompted)
+    tried = [run for run in train if len(run.steps) > 1][:PLANS_TRIED]
+    inputs = ({"query": run.query, "steps": as_planned(run.steps)} for run in tried)
+    return any(not call_module(critic, each).failure for each in inputs)
 
 
 def _gives_logprobs(run: Run) -> bool:

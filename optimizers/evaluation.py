@@ -27,6 +27,7 @@ from spin_dspy.optimizers.measures import (
     scenario_scores,
 )
 from spin_dspy.program import Spin
+from spin_dspy.scorers.critics import NO_VERDICT
 from spin_dspy.scorers.general import GeneralGate
 from spin_dspy.selection import Selection, select
 
@@ -78,6 +79,12 @@ class Cuts:
     @property
     def lifted(self) -> list[dict[int, float]]:
         return [selection.lifted for selection in self.selections]
+
+    @property
+    def failures(self) -> list[str]:
+        """The cause for each plan on which the critic gave no verdict."""
+        failed = (each.scores for each in self.selections if each.scores.by == "failure")
+        return [scores.rationale.removeprefix(NO_VERDICT) for scores in failed]
 
     @property
     def auc(self) -> float | None:
@@ -161,7 +168,14 @@ def baseline_rows(runs: Sequence[Run]) -> list[Row]:
     return [Cuts(runs, kept).row(name) for name, kept in baselines(runs).items()]
 
 
+def warn_of_failures(name: str, cuts: Cuts) -> None:
+    if failures := cuts.failures:
+        share = f"{len(failures)} of {len(cuts.runs)} plans"
+        logger.warning("%s gave no verdict on %s, which ran whole: %s", name, share, failures[-1])
+
+
 def gather(cuts: Cuts) -> Evidence:
+    warn_of_failures("The critic", cuts)
     pairs = list(zip(cuts.runs, cuts.kept, strict=True))
     sources = defaultdict(list)
     for run, kept in pairs:

@@ -6,8 +6,9 @@ from typing import Any
 import dspy
 import numpy as np
 
-from spin_dspy.errors import InputError
+from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.embeddings import embed
+from spin_dspy.modules.plan_critic import numbered_steps
 from spin_dspy.modules.repairs import list_problems
 from spin_dspy.optimizers.measures import PREMATURE_PENALTY
 from spin_dspy.plan.graph import ancestors, renumber, wording
@@ -17,6 +18,7 @@ from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.plan.text import read_steps, render
 from spin_dspy.plan.validate import validate
 from spin_dspy.result import Result
+from spin_dspy.scorers.critics import goals_of
 
 SAME_TASK = 0.6  # the cosine at which two tasks of one agent count as the same
 MENDED_SHARE = 0.9  # of the score, for a plan that was valid only after mending
@@ -55,8 +57,12 @@ def grade_cut(example: dspy.Example, prediction: dspy.Prediction) -> tuple[float
     if isinstance(prediction, Result):
         steps, kept = prediction.plan.steps, {step.number for step in prediction.steps}
     else:
-        steps = [step for step in example.get("steps") or () if isinstance(step, Step)]
-        kept = {*prediction.goals, *ancestors(steps, prediction.goals)}
+        steps = _steps_of(example)
+        try:
+            goals = goals_of(prediction, steps)
+        except ModelError as error:
+            return 0.0, str(error)
+        kept = {*goals, *ancestors(steps, goals)}
     needed = _needed(example, steps)
     tasks = {step.number: step.task for step in steps}
 
@@ -71,13 +77,18 @@ def grade_cut(example: dspy.Example, prediction: dspy.Prediction) -> tuple[float
     return 1.0, RIGHT
 
 
+def _steps_of(example: dspy.Example) -> list[Step]:
+    """Empty where they are one text, whose dependencies cannot be known."""
+    steps = example.get("steps")
+    return numbered_steps(steps) if isinstance(steps, list | tuple) else []
+
+
 def _needed(example: dspy.Example, steps: Sequence[Step]) -> set[int]:
     goals = example.get("goals") or ()
     needed = set(example.get("needed") or range(1, (example.get("covered_at") or 0) + 1))
     if not (needed := needed or {*goals, *ancestors(steps, goals)}):
         raise InputError("to grade a cut, an example must have `needed`, `goals` or `covered_at`")
-    logged = example.get("steps")
-    if steps and isinstance(logged, list) and len(logged) != len(steps):
+    if (logged := _steps_of(example)) and len(logged) != len(steps):
         # Mending dropped repeats, so the label's numbers are no longer the plan's.
         wanted = {wording(logged[number - 1].task) for number in needed}
         return {step.number for step in steps if wording(step.task) in wanted}

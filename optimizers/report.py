@@ -12,7 +12,7 @@ from spin_dspy.optimizers.options import GATE, Options
 from spin_dspy.optimizers.variants import Variant
 from spin_dspy.program import Spin
 
-BASELINES = ("whole plan", "stop ", "oracle")
+CHANCE_AUC = 0.6  # a critic that ranks steps no better than this is not worth calibrating
 
 
 @dataclass
@@ -35,9 +35,12 @@ class Trial:
             "validation_calls_per_plan": cuts.row("")["calls_per_plan"],
             "validation_plans": len(cuts.runs),
         }
-        asked = [each.scores for each in cuts.selections if len(each.lifted) > 1]
-        if asked and all(scores.abstained for scores in asked):
-            self.failure = asked[-1].rationale
+        if cuts.failures and len(cuts.failures) == sum(len(run.steps) > 1 for run in cuts.runs):
+            self.failure = cuts.failures[-1]
+
+    @property
+    def beats_chance(self) -> bool:
+        return (self.figures["validation_auc"] or 0) > CHANCE_AUC
 
     @property
     def rank(self) -> tuple[float, ...]:
@@ -59,6 +62,7 @@ class Compiled:
     options: Options
     table: list[Row] = field(default_factory=list)
     tested: Sequence[Any] = ()  # the runs or examples behind the table
+    contenders: Sequence[str] = ()  # the ways to decide that were calibrated, the winner first
     chosen_row: str | None = None  # the table's row for the program
     compared: dict[str, Cuts] = field(default_factory=dict)  # the cuts behind the table's rows
     cuts: Cuts | None = None  # the program on test runs; for the critic only
@@ -80,8 +84,7 @@ class Compiled:
         if not rule.threshold:
             return "No cut is safe, so this program keeps every step and saves nothing."
         if rule.decider == "gate":
-            lost = f", as the best critic ({self.best}) did not clearly beat it" * bool(self.trials)
-            return f"The gate decides every plan, with no model calls{lost}."
+            return f"The gate decides every plan, with no model calls{self._why_no_critic()}."
         who = f"The critic ({self.best}) decides"
         rest = "; the gate decides the rest" * (rule.decider == "cascade")
         if not self.evidence:
@@ -89,6 +92,14 @@ class Compiled:
         row = self.evidence.measures
         cost = f"{row['calls_per_plan']:.2f} model calls and {row['tokens_per_plan']:,.0f} tokens"
         return f"{who} {row['critic_share']:.0%} of the test plans, at {cost} a plan{rest}."
+
+    def _why_no_critic(self) -> str:
+        if not self.trials:
+            return ""
+        best = next(trial for trial in self.trials if trial.variant.name == self.best)
+        if best.beats_chance and "critic" not in self.contenders:
+            return ", as there were too few calls or scenarios to calibrate a critic"
+        return f", as the best critic ({self.best}) did not clearly beat it"
 
     def promise(self) -> str:
         """The risk that the logs can certify."""
@@ -114,9 +125,12 @@ class Compiled:
             "test_runs": len(self.tested),
             "variants": {trial.variant.name: trial.figures for trial in self.trials},
             "dropped": [trial.variant.name for trial in self.trials if trial.dropped],
+            "failed": {t.variant.name: t.failure for t in self.trials if t.failure},
             "table": self.table,
             "chosen_row": self.chosen_row,
-            "rule": self.program.rule.model_dump(exclude={"version1", "prompt"}),
+            # Version 1 rescaled a critic's log-odds by these two. Nothing is rescaled now.
+            "rule": {"slope": 1.0, "shift": 0.0}
+            | self.program.rule.model_dump(exclude={"version1", "prompt"}),
             "evidence": self.evidence and asdict(self.evidence),
             "baseline": self.baseline,
             "usage": asdict(self.usage),
@@ -128,20 +142,46 @@ class Report(dict[str, Any]):
     """What `compile --json` prints. As text, it is the comparison in brief."""
 
     def __str__(self) -> str:
-        if self.get("module") != "critic":
-            return self.get("decision") or repr(self)
-        rows = [row for row in self["table"] if not row["name"].startswith(BASELINES)]
-        width = max((len(row["name"]) for row in rows), default=0) + 2
-        lines = [f"{'':{width}}  plans  waste removed  premature  calls/plan"] * bool(rows)
+        if "decision" not in self:
+            return repr(self)  # a dry run's estimate
+        table = self._table() if self["module"] == "critic" and self["table"] else []
+        return "\n".join(
+            [*table, *self.drops(), *filter(None, [self["promise"], self["decision"]])]
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(str(self))
+
+    def drops(self) -> list[str]:
+        """Which variants have no row, and why."""
+        losers = [name for name in self["dropped"] if name not in self["failed"]]
+        lines = [f"{name} failed: {cause}" for name, cause in self["failed"].items()]
+        return lines + [f"Dropped early, as clearly losing: {', '.join(losers)}."] * bool(losers)
+
+    def _table(self) -> list[str]:
+        """The program first. Rows that would read the same are shown once."""
+        evidence, chosen = self["evidence"], self["chosen_row"]
+        rows = sorted(
+            self["table"][: -len(evidence["baselines"])], key=lambda r: r["name"] != chosen
+        )
+        names: dict[str, list[str]] = {}
         for row in rows:
-            name = ("* " if row["name"] == self["chosen_row"] else "  ") + row["name"]
-            shares = (row["waste_removed"], row["premature"])
-            waste, premature = ("-" if share is None else f"{share:.0%}" for share in shares)
-            figures = f"{self['test_runs']:5}  {waste:>13}  {premature:>9}"
-            lines.append(f"{name:{width}}  {figures}  {row['calls_per_plan']:10.2f}")
-        if rows:
-            scenarios = f"{self['scenarios']['test']}{' synthetic' * self['synthetic']} scenarios"
-            lines.append(f"* The compiled program. Plans are of {scenarios} that it never saw.")
-        if self["dropped"]:
-            lines.append(f"Dropped early, as clearly losing: {', '.join(self['dropped'])}.")
-        return "\n".join([*lines, self["promise"], self["decision"]])
+            names.setdefault(_figures(row, self["test_runs"]), []).append(row["name"])
+        if evidence["runs"] > self["test_runs"]:  # it calls no model, so it was tested on more
+            names[_figures(evidence["measures"], evidence["runs"])] = [f"{chosen}, all test plans"]
+        width = max(len(first) for first, *_ in names.values())
+        lines = [f"  {'':{width}}  plans  waste removed  premature  calls/plan"]
+        for figures, (first, *_) in names.items():
+            mark = "*" if first in (chosen, f"{chosen}, all test plans") else " "
+            lines.append(f"{mark} {first:{width}}  {figures}")
+        kind = "synthetic " * self["synthetic"]
+        lines.append(f"* The compiled program. All plans are of {kind}scenarios that it never saw.")
+        same = [(first, "; ".join(rest)) for first, *rest in names.values() if rest]
+        return lines + [f'The same figures as "{first}": {rest}.' for first, rest in same]
+
+
+def _figures(row: Row, plans: int) -> str:
+    shares = (row["waste_removed"], row["premature"])
+    waste, premature = ("-" if share is None else f"{share:.0%}" for share in shares)
+    return f"{plans:5}  {waste:>13}  {premature:>9}  {row['calls_per_plan']:10.2f}"

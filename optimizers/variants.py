@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import dspy
+from pydantic_core import to_jsonable_python
 
 from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
 from spin_dspy.errors import ModelError, SpinError
@@ -77,6 +78,11 @@ def build_variant(name: str, training: TrainingSet, options: Options) -> Variant
         restored = training.student.restored(state)
         restored.predictor.lm = training.student.predictor.lm
         module = restored
+    else:
+        # Steps come back from a file as dicts, and what is scored must be what is saved.
+        for predictor in module.predictors():
+            demos = (to_jsonable_python(dict(demo), fallback=str) for demo in predictor.demos)
+            predictor.demos = [dspy.Example(**demo) for demo in demos]
     return Variant(name, module, settings, meter.usage)
 
 

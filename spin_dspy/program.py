@@ -36,7 +36,7 @@ from spin_dspy.plan.problems import InvalidPlan
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.program_inputs import OutputsLike, PlanLike, as_records, as_steps, check_call
 from spin_dspy.result import Result
-from spin_dspy.saving import Origin, WholeProgram, parse_program, read_program, restore, snapshot
+from spin_dspy.saving import Origin, parameters, parse_program, read_program, restore, snapshot
 from spin_dspy.scorers.cascade import Cascade, Rule
 from spin_dspy.scorers.critics import (
     OWN_WORD,
@@ -280,7 +280,7 @@ class Spin(dspy.Module):
 
     def named_parameters(self) -> list[tuple[str, Any]]:
         """A module that holds this one saves only parameters, so the whole program is one."""
-        return [("program", WholeProgram(self)), *super().named_parameters()]
+        return parameters(self, super().named_parameters())
 
     # DSPy leaves a module that an optimizer has marked as compiled out of its parent's file.
     _compiled = property(lambda self: False, lambda self, value: None)

@@ -55,6 +55,7 @@ class OwnCritic(BaseModel):
     module: str
     name: str
     state: dict[str, Any]
+    models: dict[str, ModelIdentity] = {}  # by predictor, from `set_lm`
 
 
 class ProgramFile(BaseModel):
@@ -116,6 +117,9 @@ def read_program(path: Path) -> ProgramFile:
 
 
 def snapshot(spin: Any) -> ProgramFile:
+    for name in ("planner", "repair", "simulator"):
+        if not isinstance(getattr(spin, name), Prompted):
+            raise InputError(f"a program with your own {name} is saved only with save_program=True")
     planner, critic = spin.planner.state(), spin.critic
     return ProgramFile(
         origin=spin.origin,
@@ -154,20 +158,40 @@ def restore(spin: Any, saved: ProgramFile, memory_url: str | None = None) -> Non
     )
 
 
-class WholeProgram(Parameter):
-    """Puts all of a `Spin` into the saved state of a DSPy module that holds it."""
+class _Saved(Parameter):
+    """Is saved and loaded with the DSPy module that holds it, and is nothing to an optimizer."""
 
-    def __init__(self, spin: Any) -> None:
-        self.dump_state, self.load_state = spin.dump_state, spin.load_state
+    def __init__(self, part: Any) -> None:
+        self.dump_state, self.load_state = part.dump_state, part.load_state
 
     def reset(self) -> None:
         """Optimizers reset demos before they add theirs. The gate and the settings stay."""
 
 
+def parameters(spin: Any, predictors: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """What a DSPy module that holds `spin` saves of it: the whole program, and its predictors.
+
+    That module later looks up the names of a new `Spin`'s predictors in its file. So each of those
+    names is filled, even where the predictor is now another's, or frozen by an optimizer.
+    """
+    named = {"program": _Saved(spin), **dict(predictors)}
+    stock = {"planner": Planner, "repair": Repair, "simulator": Simulator, "critic": PlanCritic}
+    for module, kind in stock.items():
+        if f"{module}.predict" not in named:
+            named[f"{module}.predict"] = _Saved(kind().predict)
+    return list(named.items())
+
+
 def _critic_state(critic: dspy.Module) -> PromptState | OwnCritic:
     if (kind := type(critic)) in (Critic, PlanCritic):
         return critic.state()
-    return OwnCritic(module=kind.__module__, name=kind.__qualname__, state=critic.dump_state())
+    # DSPy would save a predictor's model with its headers and the password in its address.
+    bare, models = critic.deepcopy(), {}
+    for name, predictor in bare.named_predictors():
+        if predictor.lm:
+            models[name], predictor.lm = ModelIdentity.of(predictor.lm), None
+    state = bare.dump_state()
+    return OwnCritic(module=kind.__module__, name=kind.__qualname__, state=state, models=models)
 
 
 def _critic(saved: ProgramFile, present: dspy.Module) -> dspy.Module:
@@ -183,12 +207,16 @@ def _critic(saved: ProgramFile, present: dspy.Module) -> dspy.Module:
             critic = kind()
         else:
             raise TypeError("its class is not imported")
+        models = {name: predictor.lm for name, predictor in critic.named_predictors()}
         critic.load_state(own.state)
     except (TypeError, KeyError) as error:
         raise InputError(
             f"this program's critic is your own {own.name}, and cannot be built ({error}). Pass "
             "one: spin_dspy.load(path, critic=...), or --critic FILE.py"
         ) from error
+    for name, predictor in critic.named_predictors():
+        saved_model = own.models.get(name)
+        predictor.lm = models.get(name) or (saved_model and saved_model.connect())
     return critic
 
 

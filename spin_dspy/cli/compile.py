@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,7 @@ from spin_dspy.optimizers.options import (
 
 if TYPE_CHECKING:
     from spin_dspy.data.runs import Run
+    from spin_dspy.optimizers.report import Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -98,9 +100,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         return _dry_run(runs, options, arguments.json)
     from spin_dspy.optimizers.api import compile_and_track
+    from spin_dspy.optimizers.report import Report
 
     summary = compile_and_track(runs, options, arguments.out, traces=not arguments.no_traces).report
-    assert summary is not None
+    assert isinstance(summary, Report)
     if arguments.json:
         print_json(summary)
     else:
@@ -112,6 +115,10 @@ def _options(arguments: argparse.Namespace) -> Options:
     from spin_dspy.lm.models import choose_model
     from spin_dspy.loading import load
 
+    critics = _critics(arguments.critic)
+    # An earlier program may have been compiled with the user's module too.
+    own = next((each for each in critics.values() if not isinstance(each, str | Path)), None)
+    earlier = partial(load, memory=arguments.memory, critic=own)
     teacher_base = arguments.teacher_api_base
     if arguments.teacher and "/" not in arguments.teacher:
         teacher_base = teacher_base or arguments.api_base
@@ -121,16 +128,16 @@ def _options(arguments: argparse.Namespace) -> Options:
         and choose_model(arguments.teacher, teacher_base, True, arguments.timeout),
         module=arguments.module,
         optimizers=arguments.optimizer and tuple(arguments.optimizer),
-        critics=_critics(arguments.critic),
+        critics=critics,
         call_price=arguments.call_price,
-        baseline=arguments.baseline and load(arguments.baseline, memory=arguments.memory),
+        baseline=arguments.baseline and earlier(arguments.baseline),
         risk=arguments.risk,
         max_calls=arguments.max_calls,
         threads=arguments.threads,
         gate=not arguments.no_gate and (arguments.gate or True),
         simulator=arguments.simulator,
         memory=arguments.memory,
-        base=arguments.base and load(arguments.base, memory=arguments.memory),
+        base=arguments.base and earlier(arguments.base),
         hold_out=not arguments.fit_all,
         never_skip=tuple(arguments.never_skip or ()),
     )
@@ -164,7 +171,7 @@ def _dry_run(runs: "list[Run]", options: Options, as_json: bool) -> int:
     return 0
 
 
-def print_summary(summary: dict[str, Any]) -> None:
+def print_summary(summary: "Report") -> None:
     synthetic = ", synthetic" * summary["synthetic"]
     validation = [
         {"name": name, **{key: value for key, value in figures.items() if "validation" in key}}
@@ -188,8 +195,8 @@ def print_summary(summary: dict[str, Any]) -> None:
         f"{summary['scenarios']['test']} scenarios{synthetic})",
         summary["table"],
     )
-    if summary["dropped"]:
-        say(f"\nDropped early, as clearly losing: {', '.join(summary['dropped'])}.")
+    if drops := summary.drops():
+        say("\n" + "\n".join(drops))
     usage = summary["usage"]
     say(
         f"\n{usage['calls']:,} model calls ({usage['cached_calls']:,} from the cache), "

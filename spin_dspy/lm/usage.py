@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import dspy
 
@@ -24,7 +24,7 @@ class Usage:
     cached_calls: int = 0
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+        return Usage(**{name: count + getattr(other, name) for name, count in vars(self).items()})
 
 
 class Meter:

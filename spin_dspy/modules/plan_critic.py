@@ -17,12 +17,16 @@ from spin_dspy.signatures.stopping import FindGoals
 def list_steps(steps: Sequence[Step | dict[str, Any] | str] | str) -> str:
     if isinstance(steps, str):
         return steps
-    return "\n".join(_line(number, step) for number, step in enumerate(steps, 1))
+    return "\n".join(map(_line, numbered_steps(steps)))
 
 
-def _line(position: int, given: Step | dict[str, Any] | str) -> str:
-    fields = {"task": given} if isinstance(given, str) else dict(given)
-    step = Step(**{"number": position, "agent": "", **fields})
+def numbered_steps(steps: Sequence[Step | dict[str, Any] | str]) -> list[Step]:
+    """The steps of an example, which may be dicts, as after saving, or bare tasks."""
+    rows = ({"task": given} if isinstance(given, str) else dict(given) for given in steps)
+    return [Step(**{"number": number, "agent": "", **row}) for number, row in enumerate(rows, 1)]
+
+
+def _line(step: Step) -> str:
     notes = [f"agent: {step.agent}"] * (step.agent != "" and not step.task.startswith(step.agent))
     if step.tool and step.tool != NO_TOOL:
         notes.append(f"calls: {step.tool} {json.dumps(step.args or {}, default=str)}")
@@ -40,6 +44,8 @@ class PlanCritic(Prompted):
 
     Given a prefix in place of `steps`, as in `to_examples`, it also says `can_answer_now`.
     """
+
+    SHOWN = frozenset({"steps"})
 
     def __init__(self) -> None:
         super().__init__(FindGoals)

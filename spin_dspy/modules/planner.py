@@ -55,6 +55,7 @@ class Repair(PlanWriter):
     """Rewrites a draft, given the validator's problems or the critic's rationale."""
 
     NEIGHBOURS = 2
+    SHOWN = frozenset({"draft"})
 
     def __init__(self) -> None:
         super().__init__(RepairPlan)

@@ -56,6 +56,7 @@ class Prompted(dspy.Module):
 
     NEIGHBOURS: ClassVar[int] = 3
     LOCATED_BY: ClassVar[str] = "query"
+    SHOWN: ClassVar[frozenset[str]] = frozenset()  # inputs without which a demo teaches nothing
 
     def __init__(self, signature: type[dspy.Signature]) -> None:
         super().__init__()
@@ -83,6 +84,12 @@ class Prompted(dspy.Module):
     def with_instructions(self, instructions: str) -> Self:
         module = self.deepcopy()
         module.predictor.signature = module.predictor.signature.with_instructions(instructions)
+        return module
+
+    def without_demos(self) -> Self:
+        """As its user set it up, and ready to be tuned afresh."""
+        module = self.with_pool([])
+        module.predictor.demos, module._compiled = [], False
         return module
 
     @classmethod
@@ -125,10 +132,19 @@ class Prompted(dspy.Module):
         module.predictor.lm = state.model and state.model.connect()
         return module
 
+    def dump_state(self, json_mode: bool = True) -> dict[str, Any]:
+        """For DSPy's `save` of this module alone, which knows nothing of a pool."""
+        return super().dump_state(json_mode) | ({"pool": self.pool.demos} if self.pool else {})
+
+    def load_state(self, state: dict[str, Any], **options: Any) -> None:
+        super().load_state(state, **options)
+        self.pool = self.with_pool(state.get("pool", [])).pool
+
     def _fixed_demos(self) -> list[Demo]:
-        """Those that show an answer: tuning a program gives every module its examples."""
+        """Those that show this module's work: tuning a program gives each one its examples."""
         outputs = self.predictor.signature.output_fields
-        return [demo for demo in map(self._saved, self.predictor.demos) if demo.keys() & outputs]
+        demos = map(self._saved, self.predictor.demos)
+        return [demo for demo in demos if demo.keys() & outputs and demo.keys() >= self.SHOWN]
 
     def fingerprint(self) -> str:
         fields = self.predictor.signature.fields.items()

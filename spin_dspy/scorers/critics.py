@@ -12,11 +12,13 @@ from cachetools import LRUCache
 from pydantic import TypeAdapter, ValidationError
 
 from spin_dspy.data.prefixes import as_planned, clip, prefix_fields
-from spin_dspy.errors import ModelError
+from spin_dspy.errors import ModelError, SpinError
+from spin_dspy.lm.exchange import BadReply, without_secrets
 from spin_dspy.memory.store import Memory
 from spin_dspy.modules.critic import Critic
 from spin_dspy.modules.misses import finished_prefix
 from spin_dspy.modules.plan_critic import PlanCritic
+from spin_dspy.modules.prompted import Prompted
 from spin_dspy.modules.settings import Settings
 from spin_dspy.modules.simulator import list_similar, nearest_outcome, recall
 from spin_dspy.plan.steps import Step
@@ -25,6 +27,8 @@ from spin_dspy.selection import Outputs, Scores, Verdict
 OWN_WORD = 0.5  # the threshold at which a critic's yes or no stands
 TIE_BREAK = 1e-4
 REAL_OUTPUT_CHARACTERS = 1500
+CAUSE_CHARACTERS = 300
+NO_VERDICT = "no verdict, so the plan goes on: "
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +54,31 @@ def prompt_digest(critic: dspy.Module) -> str:
 def ask(module: dspy.Module, **inputs: object) -> dspy.Prediction:
     """Call a module, through the cache that `compile` and `evaluate` put around the scorers."""
     cache = dspy.settings.get("spin_cache")
-    return cache(module, inputs) if cache else module(**inputs)
+    return cache(module, inputs) if cache else call(module, **inputs)
+
+
+def call(module: dspy.Module, **inputs: object) -> dspy.Prediction:
+    """A user's critic may raise or return anything. That is a bad reply, and stops nothing."""
+    if isinstance(module, Prompted):
+        return module(**inputs)
+    try:
+        reply = module(**inputs)
+    except SpinError:
+        raise
+    except Exception as error:
+        cause, lm = f"{type(error).__name__}: {error}", dspy.settings.lm
+        cause = without_secrets(cause, lm) if lm else cause
+        raise BadReply(f"{type(module).__name__} raised {clip(cause, CAUSE_CHARACTERS)}") from error
+    if isinstance(reply, dspy.Prediction):
+        return reply
+    return dspy.Prediction(**{name: getattr(reply, name, None) for name in ("goals", "rationale")})
+
+
+def _failed(error: ModelError) -> str:
+    """The rationale of a failure. A compile asks about a plan many times, and warns by itself."""
+    if not dspy.settings.get("spin_cache"):
+        logger.warning("No verdict from the critic, so the plan goes on: %s", error)
+    return f"{NO_VERDICT}{error}"
 
 
 def score_of_needless(query: str, sureness: float) -> float:
@@ -107,15 +135,13 @@ class PlanScorer:
         return scores
 
     def _ask(self, query: str, steps: Sequence[Step]) -> Scores:
-        numbers = [step.number for step in steps]
         try:
             reply = ask(self.critic, query=query, steps=steps, **self._predictions(query, steps))
-            goals = _goals_of(reply, numbers)
+            goals = goals_of(reply, steps)
         except ModelError as error:
-            logger.warning("No verdict from the critic, so the whole plan runs: %s", error)
-            return Scores.abstain(steps, "failure", f"no verdict, so the plan goes on: {error}")
+            return Scores.abstain(steps, "failure", _failed(error))
         needless = score_of_needless(query, sureness=1.0)
-        needed = [1.0 if number in goals else needless for number in numbers]
+        needed = [1.0 if step.number in goals else needless for step in steps]
         rationale = getattr(reply, "rationale", None) or f"the goals are steps {sorted(goals)}"
         return Scores(needed, "critic", str(rationale))
 
@@ -127,13 +153,14 @@ class PlanScorer:
         return {"predictions": "\n".join(lines)}
 
 
-def _goals_of(reply: object, numbers: Sequence[int]) -> set[int]:
+def goals_of(reply: object, steps: Sequence[Step]) -> set[int]:
+    """Where `steps` are given, each goal must be one of them."""
     given = getattr(reply, "goals", None)
     try:
         goals = set(_GOALS.validate_python(given))
     except ValidationError:
         goals = set()
-    if not goals or not goals <= set(numbers):
+    if not goals or (steps and not goals <= {step.number for step in steps}):
         raise ModelError(f"`goals` must list some of the plan's step numbers, not {given!r:.80}")
     return goals
 
@@ -182,8 +209,7 @@ class PrefixScorer:
                 outcome = self.simulate(query, steps, kept)
             reply = ask(self.critic, **prefix_fields(query, steps, kept), outcome=outcome)
         except ModelError as error:
-            logger.warning("No verdict after step %d, so the plan goes on: %s", kept, error)
-            return Verdict(kept, False, "failure", f"no verdict, so the plan goes on: {error}"), 1.0
+            return Verdict(kept, False, "failure", _failed(error)), 1.0
         score = score_of_needless(query, reply.probability) if reply.accepts else 1.0
         said = (reply.rationale, reply.probability, reply.accepts, reply.status, outcome)
         return Verdict(kept, score < self.threshold, "critic", *said), score

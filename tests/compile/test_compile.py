@@ -19,12 +19,15 @@ from spin_dspy.scorers.encoder import Encoder, Reading
 from support.critics import answering, draft_of, guesses, knows_the_sample, sample_runs
 from support.models import scripted
 
+pytestmark = pytest.mark.usefixtures("middling_gate")
+
 KNOWING = scripted(answering(knows_the_sample))
+PURE = Options(KNOWING, gate=False, max_calls=450)
 
 
 @pytest.fixture(scope="module")
 def pure():
-    return compile_program(sample_runs(), Options(KNOWING, gate=False, max_calls=900))
+    return compile_program(sample_runs(), PURE)
 
 
 def test_the_best_variant_on_validation_is_kept(pure):
@@ -38,8 +41,8 @@ def test_the_best_variant_on_validation_is_kept(pure):
 
 
 def test_the_estimate_bounds_the_calls(pure):
-    bound = estimate(sample_runs(), Options(KNOWING, gate=False, max_calls=900)).calls
-    assert 0.3 * bound < pure.usage.calls <= bound <= 900
+    bound = estimate(sample_runs(), PURE).calls
+    assert 0.3 * bound < pure.usage.calls <= bound <= PURE.max_calls
 
 
 def test_nothing_of_a_test_scenario_reaches_any_program(pure):
@@ -108,6 +111,7 @@ def test_a_small_model_is_tuned_as_a_prefix_critic_and_never_cuts_on_a_no(monkey
     assert all(verdict.can_answer_now for verdict in verdicts if verdict.stop)
 
 
+@pytest.mark.slow
 def test_a_strong_critic_is_asked_only_where_the_gate_is_unsure(monkeypatch):
     needed = {(run.query, repr(run.steps)): run.needed for run in sample_runs()}
 
@@ -191,6 +195,7 @@ def test_what_cannot_work_is_refused_before_any_call(runs, options, message):
         estimate(runs(sample_runs()), Options(KNOWING, **options))
 
 
+@pytest.mark.slow
 def test_one_example_for_each_prefix():
     run = next(run for run in sample_runs() if (run.covered_at, len(run.steps)) == (2, 3))
     dataset, examples = to_dataset([run]), to_examples([run])

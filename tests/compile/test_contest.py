@@ -1,4 +1,4 @@
-"""Who ends up deciding. The critics here are scripted, so this tests the wiring, not quality."""
+"""Who ends up deciding. The critics and the gate are scripted, so this tests only the wiring."""
 
 import logging
 import zlib
@@ -17,8 +17,11 @@ from spin_dspy.scorers.general import GeneralGate
 from support.critics import answering, draft_of, knows_the_sample, sample_runs
 from support.models import scripted
 
+pytestmark = pytest.mark.usefixtures("middling_gate")
+
 KNOWING = scripted(answering(knows_the_sample))
 UNSEEN = split(sample_runs()).test
+FEW = sample_runs()[:100]
 
 
 def luck(steps):
@@ -54,13 +57,13 @@ def on_unseen(spin, runs=UNSEEN):
 
 
 @pytest.fixture(scope="module")
-def gate_alone():
+def gate_alone(middling_gate):
     return compiled()
 
 
 @pytest.fixture(scope="module")
-def with_oracle():
-    return compiled(critics={"oracle": Oracle()})
+def with_oracle(middling_gate):
+    return compiled(critics={"random": Random(), "oracle": Oracle()})
 
 
 def test_an_oracle_is_picked_and_removes_the_waste(with_oracle):
@@ -84,9 +87,10 @@ def test_with_a_random_critic_the_gate_decides(gate_alone):
     assert "did not clearly beat it" in spin.report["decision"]
 
 
+@pytest.mark.slow
 def test_a_high_price_for_calls_leaves_it_to_the_gate():
-    assert compiled(optimizers=["plan"]).report["chosen"] == "plan"
-    assert compiled(optimizers=["plan"], call_price=50).report["chosen"] == "gate"
+    assert compiled(FEW, optimizers=["plan"]).report["chosen"] == "plan"
+    assert compiled(FEW, optimizers=["plan"], call_price=50).report["chosen"] == "gate"
 
 
 def test_a_critic_that_gives_only_yes_or_no_is_heeded_as_far_as_the_risk_allows():
@@ -101,15 +105,15 @@ def test_a_program_that_saves_nothing_says_so_and_calls_nobody(caplog):
         return list(range(1, len(inputs["steps"].splitlines()) + 1))
 
     with caplog.at_level(logging.WARNING):
-        spin = compiled(lm=scripted(answering(keeps_all)), optimizers=["plan"], gate=False)
+        spin = compiled(FEW, lm=scripted(answering(keeps_all)), optimizers=["plan"], gate=False)
     assert "saves nothing" in caplog.text
     with metered() as meter:
         assert not spin(query=UNSEEN[0].query, draft=draft_of(UNSEEN[0])).skipped
     assert meter.usage.calls == 0
 
 
-def test_a_clear_loser_is_dropped_early():
-    report = compiled(critics={"random": Random(), "oracle": Oracle()}).report
+def test_a_clear_loser_is_dropped_early(with_oracle):
+    report = with_oracle.report
     assert report["dropped"] == ["random"]
     assert report["variants"]["random"]["validation_plans"] == 15
     assert "test_premature" not in report["variants"]["random"]
@@ -129,6 +133,7 @@ def test_with_few_scenarios_the_gate_is_no_looser_than_shipped(count):
     assert "They certify" in report["promise"]
 
 
+@pytest.mark.slow
 def test_the_gate_adapts_to_the_logs_but_learns_nothing_of_a_test_scenario(gate_alone):
     relabelled = [
         replace(run, label=type(run.label)(1)) if run in UNSEEN else run for run in sample_runs()
@@ -145,6 +150,21 @@ def test_scenarios_that_the_gate_was_trained_on_neither_calibrate_nor_test(monke
     assert (report["rule"]["risk"], report["test_runs"]) == (None, 0)
 
 
+def test_the_report_shows_no_two_rows_alike(with_oracle):
+    lines = str(with_oracle.report).splitlines()
+    rows = [tuple(line.split()[-4:]) for line in lines[1:] if line.endswith("0.00")]
+    assert len(rows) == len(set(rows)) == 2
+    assert lines[1].startswith(f"* {with_oracle.report['chosen_row']} ")
+    assert any(line.startswith("The same figures as") for line in lines)
+
+
+def test_a_budget_too_small_to_calibrate_a_critic_is_named_as_the_reason():
+    report = compiled(optimizers=["plan"], max_calls=40).report
+    assert report["chosen"] == "gate"
+    assert "too few calls or scenarios" in report["decision"]
+    assert "* gate alone, all test plans" in str(report)
+
+
 def test_a_users_own_critic_is_saved_by_name_and_never_as_code(with_oracle):
     with_oracle.save("spin.json")
     assert on_unseen(spin_dspy.load("spin.json", critic=Oracle())) == on_unseen(with_oracle)
@@ -154,20 +174,30 @@ def test_a_users_own_critic_is_saved_by_name_and_never_as_code(with_oracle):
         spin_dspy.Spin().load_state(state)
 
 
+@pytest.mark.slow
 def test_instructions_and_optimizer_objects_compete_and_a_bases_instructions_are_kept():
     base = spin_dspy.load()
     base.critic = base.critic.with_instructions("Mind the goals.")
     optimizers = [dspy.LabeledFewShot(k=2)]
-    spin = compiled(critics={"terse": "Name the goals."}, optimizers=optimizers, max_calls=400)
+    spin = compiled(FEW, critics={"terse": "Name the goals."}, optimizers=optimizers, max_calls=400)
     assert [*spin.report["variants"]] == ["terse", "terse + LabeledFewShot", "LabeledFewShot"]
     assert spin.critic.instructions == "Name the goals."
     assert (
-        compiled(base=base, optimizers=["labeled"], max_calls=300).critic.instructions
+        compiled(FEW, base=base, optimizers=["labeled"], max_calls=300).critic.instructions
         == "Mind the goals."
     )
 
 
-@pytest.mark.parametrize("form", [to_plan_examples, to_dataset])
+def with_lists_as_drafts(runs):
+    tasks = ([step.task for step in run.steps] for run in runs)
+    return [
+        dspy.Example(query=run.query, draft=draft, covered_at=run.covered_at)
+        for run, draft in zip(runs, tasks, strict=True)
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [to_plan_examples, to_dataset, with_lists_as_drafts])
 def test_as_a_teleprompter_on_examples_or_a_dataset(form):
     compiler = spin_dspy.SpinCompiler(optimizers=[], track=False)
     spin = compiler.compile(spin_dspy.Spin(), trainset=form(sample_runs()))

@@ -1,6 +1,6 @@
 import dspy
 
-from spin_dspy.optimizers.metrics import critic_metric, grade_plan, valid_plan
+from spin_dspy.optimizers.metrics import critic_metric, cut_metric, grade_plan, valid_plan
 from support.critics import ORDERS, plan_text
 
 FETCH, ORDER = "Fetch the kiln's temperature for May", ("Open a work order for the kiln", ORDERS)
@@ -19,6 +19,15 @@ def test_a_premature_stop_costs_far_more_than_a_missed_one():
         return 1 - critic_metric(example, wrong)
 
     assert loss(False) > 4 * loss(True) > 0
+
+
+def test_goals_are_graded_with_what_they_depend_on():
+    steps = [{"task": "Fetch"}, {"task": "Average", "depends_on": [1]}, {"task": "Report"}]
+    example = dspy.Example(steps=steps, needed=[1, 2])
+    scores = [
+        cut_metric(example, dspy.Prediction(goals=g)) for g in ([2], [2, 3], [1], [2, 9], "?")
+    ]
+    assert scores == [1, 0.8, 0, 0, 0]
 
 
 def test_a_plan_must_be_valid_cover_the_query_and_be_short():
