@@ -1,123 +1,102 @@
-"""Replay the logged BASE runs with their outputs revealed step by step.
+"""Replay logged real runs step by step through the shipped program, with no language model.
 
-    python benchmarks/replay.py [--seeds 5] [--shared ../shared]
+    python benchmarks/replay.py [--part development] [--shared ../shared] [--program FILE]
 
-Both gates and all thresholds are fitted inside each fold, and no step's review is visible.
+The runs are those that nothing had cut, of scenarios that neither the gate nor the judge of
+outputs was trained on. "Without the judge", only an error or an empty output is no result.
 """
 
-from collections import defaultdict
+import argparse
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from unittest.mock import patch
 
-from gate_folds import (
-    RISK,
-    Fold,
-    calibrate,
-    is_full_plan,
-    kept_steps,
-    measure,
-    options,
-    outer_folds,
-    print_measures,
-)
-
-from spin_dspy.cli.output import note, say
+import spin_dspy
+from spin_dspy.cli.output import percent, print_table
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.runs import Run
-from spin_dspy.modules.misses import looks_like_a_miss
-from spin_dspy.optimizers.gate_training import GateTrainer, output_gate_from, score
-from spin_dspy.program import Spin
-from spin_dspy.scorers.cascade import Rule
-from spin_dspy.scorers.linear.gate import Gate
-from spin_dspy.scorers.linear.outputs import OutputGate
+from spin_dspy.optimizers.measures import measure
+from spin_dspy.optimizers.training.output_judge import executed_runs
+from spin_dspy.scorers import output_judge
 
-
-class Program(NamedTuple):
-    gate: Gate
-    threshold: float
-    outputs: OutputGate
-
-
-def program_of(fold: Fold) -> Program:
-    scored = fold.calibration
-    outputs = output_gate_from(scored, cut_risk=RISK)
-    if outputs is None:
-        raise SystemExit("too few runs have an answered_at")
-    threshold = calibrate([s.run for s in scored], [s.trusted_scores for s in scored], RISK)
-    return Program(fold.gate, threshold, outputs)
+Policy = Callable[[spin_dspy.Spin, Run], set[int]]
 
 
 def without_reviews(run: Run) -> Run:
-    """In these logs a step's grade, state and error all come from its review."""
-    if not run.executed:
-        return run
+    """In AssetOpsBench's logs a step's grade, state and error all come from its review."""
     hidden = {"grade": None, "error": None, "state": "done"}
     return replace(run, steps=[step.model_copy(update=hidden) for step in run.steps])
 
 
-def plan_cut(program: Program, run: Run) -> int:
-    return kept_steps(score(program.gate, run).trusted_scores, program.threshold)
+def transformer_runs(shared: Path) -> list[Run]:
+    labels = shared / "labels" / "smartgrid.jsonl"
+    return read_logs(shared / "smartgrid" / "plan_execute", outcomes=[labels]).runs
 
 
-def as_spin(program: Program) -> Spin:
-    spin = Spin()
-    spin.gate, spin.output_gate = program.gate, program.outputs
-    spin.rule = Rule(decider="gate", threshold=1 - program.threshold)
-    return spin
+def cut_alone(spin: spin_dspy.Spin, run: Run) -> set[int]:
+    return set(spin.cut(run.query, run.steps).kept)
 
 
-def spin_run(program: Program, run: Run) -> int:
-    """The plan is cut, `review` may stop sooner, and `should_go_on` may go on past the cut."""
-    cut, spin = plan_cut(program, run), as_spin(program)
-    for done in range(1, len(run.steps)):
-        seen = (run.query, run.steps, run.steps[:done])
-        if spin.review(*seen).stop or (done >= cut and not spin.should_go_on(*seen)):
-            return done
-    return len(run.steps)
+def should_stop(spin: spin_dspy.Spin, run: Run) -> set[int]:
+    """A user's own executor runs the whole plan in order, and asks after each step."""
+    done = 1
+    while done < len(run.steps) and not spin.should_stop(run.query, run.steps, run.steps[:done]):
+        done += 1
+    return set(range(1, done + 1))
 
 
-def should_stop(program: Program, run: Run) -> int:
-    """A user's own executor asks after each step of the whole plan."""
-    spin = as_spin(program)
-    for done in range(1, len(run.steps)):
-        if spin.should_stop(run.query, run.steps, run.steps[:done]):
-            return done
-    return len(run.steps)
+def cut_and_go_on(spin: spin_dspy.Spin, run: Run) -> set[int]:
+    """As `Spin.run` does with one step at a time: the kept steps, then those that could help."""
+    done: set[int] = set()
+    wanted = cut_alone(spin, run)
+    while wanted:
+        done.add(min(wanted))
+        outputs = [step for step in run.steps if step.number in done]
+        if spin.should_stop(run.query, run.steps, outputs):
+            break
+        wanted = wanted - done or set(spin.cut(run.query, run.steps, outputs).needed - done)
+    return done
 
 
-def on_after_every_miss(program: Program, run: Run) -> int:
-    cut = plan_cut(program, run)
-    return len(run.steps) if looks_like_a_miss(run.steps[cut - 1]) else cut
+ROWS: list[tuple[str, Policy, bool]] = [
+    ("the plan's cut alone", cut_alone, False),
+    ("should_stop, without the judge", should_stop, False),
+    ("should_stop", should_stop, True),
+    ("cut and go on, without the judge", cut_and_go_on, False),
+    ("cut and go on", cut_and_go_on, True),
+]
 
 
-POLICIES: dict[str, Callable[[Program, Run], int]] = {
-    "Spin.run": spin_run,
-    "should_stop": should_stop,
-    "the plan's cut alone": plan_cut,
-    "go on after every miss": on_after_every_miss,
-}
+def report(spin: spin_dspy.Spin, name: str, logged: list[Run]) -> None:
+    runs = [run for run in logged if run.label and run.executed and not run.already_cut]
+    covered = sum(run.needed is not None for run in runs)
+    answered = sum(run.answered_at is not None for run in runs)
+    rows = []
+    for label, policy, judged in ROWS:
+        with nullcontext() if judged else patch.object(output_judge, "judge_text", lambda _: 1.0):
+            found = measure(runs, [policy(spin, run) for run in runs])
+        premature = f"{round((found.premature or 0) * covered)} of {covered}"
+        lost = f"{round((found.answers_lost or 0) * answered)} of {answered}"
+        rows.append([label, percent(found.steps_saved), premature, lost])
+    title = f"{name}: {len(runs)} runs, {sum(len(run.steps) for run in runs)} steps"
+    print_table(title, ["policy", "steps saved", "premature", "answers lost"], rows)
 
 
 def main() -> None:
-    arguments = options(__doc__)
-    runs = [without_reviews(run) for run in read_logs(arguments.shared / "assetopsbench").runs]
-    replayed = [run for run in runs if is_full_plan(run) and run.executed]
-    trainer = GateTrainer(runs)
-    rows = defaultdict(list)
-    for seed in range(arguments.seeds):
-        note(f"fitting the folds of seed {seed + 1} of {arguments.seeds}")
-        programs: dict[str, Program] = {}
-        for fold in outer_folds(trainer, {run.scenario for run in runs}, seed):
-            programs |= dict.fromkeys(fold.held_out, program_of(fold))
-        for name, policy in POLICIES.items():
-            kept = [policy(programs[run.scenario], run) for run in replayed]
-            rows[name].append(measure(replayed, kept))
-    answers = sum(run.answered_at is not None for run in replayed)
-    print_measures(f"{len(replayed)} replayed runs, {answers} with an answer", rows)
-    for name, by_seed in rows.items():
-        lost = [round((measures.answers_lost or 0) * answers) for measures in by_seed]
-        say(f"{name}: answers lost with each seed {lost}")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["development", "sealed"], default="development")
+    parser.add_argument("--shared", type=Path, default=Path(__file__).parents[2] / "shared")
+    parser.add_argument("--program", type=Path, help="default: the shipped program")
+    arguments = parser.parse_args()
+    shared, part = arguments.shared, arguments.part
+    if not (shared / "assetopsbench").is_dir():
+        parser.exit(0, f"skipped: the real logs are not in {shared}\n")
+    spin = spin_dspy.load(arguments.program).with_settings(ask_critic="never")
+    report(spin, f"AssetOpsBench, {part}", list(map(without_reviews, executed_runs(shared, part))))
+    if part == "sealed":
+        report(spin, "Transformers", transformer_runs(shared))
 
 
 if __name__ == "__main__":

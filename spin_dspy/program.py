@@ -125,13 +125,15 @@ class Spin(dspy.Module):
         if gate and self.output_gate and on_outputs:
             return OutputScorer(gate, self.output_gate)
         if gate and rule.decider == "gate":
-            return CheckedOutputs(gate)
+            return CheckedOutputs(gate, rule.threshold)
         if rule.version1:
-            return CheckedOutputs(BandScorer(rule.version1, gate, self._prefix_critic()))
+            band = BandScorer(rule.version1, gate, self._prefix_critic())
+            return CheckedOutputs(band, rule.threshold)
         critic: Scorer = PlanScorer(self.critic, self._simulation())
         if judges_prefixes(self.critic) or not self._critic_can_judge():
             critic = self._prefix_critic(OWN_WORD if gate else rule.threshold)
-        return CheckedOutputs(Cascade(gate, critic, rule.low, rule.high) if gate else critic)
+        scorer = Cascade(gate, critic, rule.low, rule.high) if gate else critic
+        return CheckedOutputs(scorer, rule.threshold)
 
     def _prefix_critic(self, threshold: float = OWN_WORD) -> PrefixScorer:
         critic = self.critic if judges_prefixes(self.critic) else Critic(paper=True)

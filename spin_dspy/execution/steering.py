@@ -15,11 +15,11 @@ from spin_dspy.execution.fallback import feedback, steps_to_add, unmet_failures
 from spin_dspy.execution.journal import Journal
 from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
-from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.modules.settings import Settings
 from spin_dspy.plan.agents import Agent
 from spin_dspy.plan.graph import ancestors
 from spin_dspy.plan.steps import Plan, Step
+from spin_dspy.scorers.outputs import missing_results
 from spin_dspy.selection import Outputs, Selection, Verdict, protected_steps
 
 COVERED = "the earlier steps cover the query"
@@ -99,7 +99,7 @@ class Steering:
 
     def _stops_after(self, number: int) -> bool:
         # Later steps are left out, so that the verdict does not depend on which agent is quickest.
-        outputs = [record for record in self._outputs() if record.number <= number]
+        outputs = [r for r in self._outputs() if r.number <= number or r.number in self._judged]
         if self._judged.issuperset(record.number for record in outputs):
             return False
         try:
@@ -147,7 +147,7 @@ class Steering:
 
 def _stop_event(verdict: Verdict, outputs: list[StepRecord]) -> StopEvent:
     """A stop may also mean that no answer came, and that the later steps cannot bring one."""
-    misses = [record.number for record in outputs if looks_like_a_miss(record)]
+    misses = [record.number for record in missing_results(outputs) if record.state != "skipped"]
     if misses:
         return StopEvent(reason=f"it would not make up for step {misses[0]}, which gave no result")
     if verdict.by == "gate" and (verdict.probability or 0) < LIKELY:

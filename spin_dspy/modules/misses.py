@@ -1,4 +1,4 @@
-"""Which finished steps gave no result."""
+"""Which finished steps surely gave no result. scorers/output_judge.py weighs the wording."""
 
 from collections.abc import Sequence
 

@@ -3,6 +3,7 @@ import pytest
 from spin_dspy.modules.misses import looks_like_a_miss
 from spin_dspy.program import Spin
 from spin_dspy.scorers.cascade import Rule
+from spin_dspy.scorers.linear.outputs import AnswerScorer
 from support.gate_runs import APOLOGY, plant_run, record
 
 MISSES = [
@@ -75,9 +76,9 @@ def test_a_miss_is_never_taken_for_an_answer(review, goes_on, run, miss):
     assert "answer the query" not in review(run.query, run.steps, [missed]).rationale
 
 
-def test_the_gate_learns_from_its_logs_that_an_apology_is_no_answer(review, run):
+def test_an_apology_is_no_answer(review, run):
     verdict = review(run.query, run.steps, [ended(run.steps[0], output=APOLOGY)])
-    assert verdict.probability < 0.5
+    assert verdict.probability == 0
 
 
 @pytest.mark.parametrize("covered_at", [1, 2, 3])
@@ -89,12 +90,19 @@ def test_it_stops_when_the_answer_arrives_and_not_before(review, goes_on, covere
     assert not goes_on(run.query, run.steps, run.steps[:covered_at])
 
 
-def test_it_gives_up_where_the_later_steps_build_on_a_miss(review, goes_on, run):
-    seen = (run.query, run.steps, [ended(run.steps[0], output="[]")])
-    stop, reason = review(*seen).stop, review(*seen).rationale
-    assert stop
-    assert "no later step can make up" in reason
-    assert not goes_on(*seen)
+@pytest.mark.parametrize("output", ["[]", APOLOGY])
+def test_it_goes_on_after_a_step_that_gave_no_result(review, goes_on, run, output):
+    seen = (run.query, run.steps, [ended(run.steps[0], output=output)])
+    assert (review(*seen).stop, goes_on(*seen)) == (False, True)
+    assert review(*seen).rationale.endswith("no result, and step 2 may help")
+
+
+@pytest.mark.parametrize("finished", [1, 2])
+def test_it_does_not_stop_where_an_answer_is_unlikely(review, run, monkeypatch, finished):
+    monkeypatch.setattr(AnswerScorer, "__call__", lambda *_: [0.03])
+    verdict = review(run.query, run.steps, run.steps[:finished])
+    assert (verdict.stop, verdict.probability) == (False, 0.03)
+    assert verdict.rationale == f"an answer is unlikely so far, and step {finished + 1} may help"
 
 
 def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, goes_on, run):
@@ -102,11 +110,10 @@ def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, goes_on, 
     assert not review(run.query, run.steps, [failed]).stop
 
 
-def test_it_goes_on_as_far_as_a_step_that_tries_again(spin, review, goes_on, run, with_retry):
-    records = [ended(step, output="[]", state="done") for step in with_retry]
-    went_on = [goes_on(run.query, with_retry, records[:k]) for k in (1, 2, 3)]
-    assert went_on == [True, True, False]
-    assert not review(run.query, with_retry, records[:1]).stop
+def test_it_goes_on_until_a_second_try_gives_the_result(review, goes_on, run, with_retry):
+    outputs = [APOLOGY, "[]", run.steps[0].output]
+    assert [goes_on(run.query, with_retry, outputs[:k]) for k in (1, 2, 3)] == [True, True, False]
+    assert review(run.query, with_retry, outputs).stop
 
 
 def test_a_second_try_is_not_run_after_a_success(spin, goes_on, run, with_retry):
