@@ -2,19 +2,43 @@
 
 import subprocess
 import sys
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
 
 import spin_dspy
 from spin_dspy.data.splits import split
+from spin_dspy.modules.critic import Critic
+from spin_dspy.modules.plan_critic import PlanCritic
 from support.critics import answering, draft_of, knows_the_sample, sample_runs
 from support.loopback import model_server
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("mlflow_store")]
+pytestmark = pytest.mark.slow
 
 KNOWING = answering(knows_the_sample)
-QUICK = ("--no-gate", "--optimizer", "labeled", "--simulator", "nearest", "--max-calls", "150")
+ALONE = ("--no-gate", "--simulator", "off", "--risk", "0.1")
+QUICK = (*ALONE, "--optimizer", "labeled", "--max-calls", "80")
+CUT_WITH_EACH = """
+import sys, spin_dspy
+query, draft, *files = sys.argv[1:]
+print(*(len(spin_dspy.load(file)(query=query, draft=draft).steps) for file in files))
+"""
+
+
+@pytest.fixture(autouse=True)
+def untracked(request, monkeypatch):
+    """Logging to MLflow is most of a scripted compile's time, so a test has to ask for it."""
+    if "mlflow_store" not in request.fixturenames:
+        monkeypatch.setattr("spin_dspy.optimizers.api.tracked", lambda *_: nullcontext())
+
+
+def by_prefix():
+    """Arguments for compiling the prefix critic, which alone uses log-probabilities."""
+    base = spin_dspy.Spin()
+    base.critic = Critic().with_instructions("Can the query be answered yet?")
+    base.save("base.json")
+    return ("--base", "base.json")
 
 
 def padded_run():
@@ -23,18 +47,22 @@ def padded_run():
     )
 
 
-@pytest.mark.parametrize("logprobs", ["given", "absent", "rejected"])
-def test_compile_save_load_and_cut_in_a_new_process(compile_on, logprobs):
+def test_compile_save_load_and_cut_in_a_new_process(compile_on):
     run = padded_run()
-    script = "import spin_dspy, sys; q, d = sys.argv[1:]; print(len(spin_dspy.load('spin.json')(query=q, draft=d).steps))"  # noqa: E501
-    with model_server(KNOWING, logprobs=logprobs) as server:
-        status, summary, _ = compile_on(server, *QUICK)
-        assert status == 0
-        assert summary["usage"]["calls"] == len(server.requests) <= 150
-        command = [sys.executable, "-c", script, run.query, draft_of(run)]
+    cases = {"given": by_prefix(), "absent": by_prefix(), "rejected": by_prefix(), "unasked": ()}
+    with ExitStack() as servers:
+        for logprobs, base in cases.items():
+            server = servers.enter_context(model_server(KNOWING, logprobs=logprobs))
+            status, summary, _ = compile_on(server, *QUICK, *base, "--out", logprobs)
+            assert status == 0
+            assert summary["usage"]["calls"] == len(server.requests) <= 80
+        command = [sys.executable, "-c", CUT_WITH_EACH, run.query, draft_of(run), *cases]
         cut = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert int(cut.stdout) == run.covered_at
-    assert spin_dspy.load("spin.json").critic.logprobs == (logprobs == "given")
+    assert cut.stdout.split() == [str(run.covered_at)] * len(cases)
+    *prefix_critics, plan_critic = (spin_dspy.load(file).critic for file in cases)
+    assert [critic.logprobs for critic in prefix_critics] == [True, False, False]
+    assert isinstance(plan_critic, PlanCritic)
+    assert not [body for body in server.requests if body.get("logprobs")]
 
 
 @pytest.mark.parametrize("optimizer", ["labeled", "bootstrap", "gepa"])
@@ -44,7 +72,7 @@ def test_compile_save_load_and_cut_in_a_new_process(compile_on, logprobs):
 )
 def test_a_lasting_fault_is_an_error_and_leaves_no_program(compile_on, optimizer, fault, cause):
     with model_server(KNOWING, lambda number: fault if number > 3 else None) as server:
-        status, _, notes = compile_on(server, "--no-gate", "--optimizer", optimizer)
+        status, _, notes = compile_on(server, *ALONE, "--optimizer", optimizer)
     assert status == 3
     assert cause in notes.splitlines()[-1]
     assert not Path("spin.json").exists()
@@ -69,13 +97,14 @@ def test_passing_faults_are_retried(compile_on):
     assert summary["variants"]["labeled"]["validation_auc"] == 1
 
 
-def test_a_model_that_always_needs_a_second_try_still_fits_the_budget(compile_on):
+@pytest.mark.parametrize(("base", "field"), [(by_prefix, "can_answer_now"), (tuple, "goals")])
+def test_a_model_that_always_needs_a_second_try_still_fits_the_budget(compile_on, base, field):
     with model_server(KNOWING, lambda number: "declines" if number % 2 else None) as server:
-        status, summary, _ = compile_on(server, *QUICK[:-1], "400")
+        status, summary, _ = compile_on(server, *QUICK, *base(), "--max-calls", "200")
     assert status == 0
     assert summary["test_runs"]
-    assert "can_answer_now" in str(server.requests[1]["response_format"])
-    assert len(server.requests) <= 400
+    assert field in str(server.requests[1]["response_format"])
+    assert len(server.requests) <= 200
 
 
 def test_an_interrupted_compile_resumes_without_paying_again(compile_on):
@@ -95,7 +124,7 @@ def test_two_servers_with_one_model_name_share_no_replies(compile_on):
     assert len(second.requests) == len(first.requests)
 
 
-def test_no_key_or_machine_path_is_written(compile_on, monkeypatch, tmp_path):
+def test_no_key_or_machine_path_is_written(compile_on, mlflow_store, monkeypatch, tmp_path):
     key = "sk-not-a-real-key-123"
     monkeypatch.setenv("SPIN_DSPY_API_KEY", key)
     with model_server(KNOWING, lambda number: 401 if number == 9 else None) as server:
@@ -107,12 +136,14 @@ def test_no_key_or_machine_path_is_written(compile_on, monkeypatch, tmp_path):
     assert str(tmp_path) not in Path("spin.json").read_text()
 
 
-def test_a_critic_that_fails_at_run_time_means_go_on(compile_on):
+@pytest.mark.parametrize("base", [by_prefix, tuple])
+def test_a_critic_that_fails_at_run_time_means_go_on(compile_on, base):
     run = padded_run()
+    verdicts = 1 if base is by_prefix else len(run.steps) - 1  # it gives up, or speaks for all
     with model_server(KNOWING) as server:
-        compile_on(server, *QUICK)
+        compile_on(server, *QUICK, *base())
         server.fault = lambda number: 500
         result = spin_dspy.load("spin.json")(query=run.query, draft=draft_of(run))
     assert not result.skipped
-    assert [verdict.by for verdict in result.verdicts] == ["failure"]
+    assert [verdict.by for verdict in result.verdicts] == ["failure"] * verdicts
     assert "goes on" in result.verdicts[0].rationale
