@@ -3,11 +3,13 @@
 import os
 import threading
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 from huggingface_hub import hf_hub_download
 
 from spin_dspy.errors import ModelError
+from spin_dspy.lm.waiting import delaying_exit
 
 # A threshold holds only for the weights that it was calibrated on.
 REVISIONS = {
@@ -28,11 +30,23 @@ def fetch(repository: str, filename: str) -> Path:
         ) from error
 
 
+class OnnxSession(onnxruntime.InferenceSession):
+    """Work that has passed its time limit may still be in here when the process ends."""
+
+    @delaying_exit()
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+
+    @delaying_exit()
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        return super().run(*arguments, **options)
+
+
 def onnx_session(graph: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     # Spinning threads slow everything down as soon as another model or process wants a core.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(graph, options)
+    return OnnxSession(graph, options)
 
 
 def fork_safe_lock() -> threading.RLock:

@@ -16,6 +16,7 @@ from scipy.special import expit
 from tokenizers import Tokenizer
 
 from spin_dspy.errors import InputError, first_fault
+from spin_dspy.lm.hub import OnnxSession
 from spin_dspy.plan.graph import wording
 from spin_dspy.plan.steps import Step
 from spin_dspy.scorers.windows import Unreadable, as_arrays, lay_out, reach, step_text
@@ -59,7 +60,7 @@ class Encoder:
             self.settings = Settings.model_validate_json(file.read_bytes())
             self.tokenizer = Tokenizer.from_file(str(file := folder / TOKENIZER_FILE))
             weights = (file := folder / NETWORK_FILE).read_bytes()
-            self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+            self._session = OnnxSession(weights, options, ["CPUExecutionProvider"])
         except Exception as error:  # both libraries raise plain Exception
             cause = first_fault(error, "file") if isinstance(error, ValidationError) else error
             raise InputError(f"{file}: not a gate that this version can read: {cause}") from error

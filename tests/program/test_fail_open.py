@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from filelock import FileLock
 
 import spin_dspy
 from spin_dspy.data.logs import read_logs
+from spin_dspy.scorers.cascade import Rule
 from support.critics import SENSORS, answering, plan_text
 from support.models import scripted
 
@@ -82,14 +85,13 @@ def test_a_failed_model_gives_the_draft_back_with_its_steps(draft):
     assert len(result.steps) == (3 if draft is UNTIDY else 2)
 
 
-def test_a_fault_in_a_users_critic_comes_back_without_the_key(monkeypatch):
-    class Broken(dspy.Module):
-        def forward(self, query, steps):
-            raise KeyError("sk-not-a-real-key")
+def test_a_fault_in_a_users_gate_comes_back_without_the_key(monkeypatch):
+    def broken(query, steps, outputs=None):
+        raise KeyError("sk-not-a-real-key")
 
     monkeypatch.setenv("SOME_API_KEY", "sk-not-a-real-key")
     spin = failing_open()
-    spin.critic = Broken()
+    spin.gate, spin.rule = broken, Rule(decider="gate")
     result = spin(query=QUERY, draft=THREE)
     assert (result.text, result.failure) == (THREE, "KeyError: '[hidden]'")
     assert spin.should_stop(query=QUERY, plan=THREE, outputs=["Kiln 2"]) is False
@@ -110,6 +112,21 @@ def test_past_the_time_limit_the_draft_comes_back_and_no_more_calls_are_made(sta
     for thread in stalled.threads:
         thread.join()
     assert len(stalled.threads) <= 1
+
+
+@pytest.mark.slow
+def test_the_process_ends_cleanly_while_abandoned_work_is_in_the_gate():
+    script = """
+import itertools, time
+from spin_dspy.lm.waiting import in_background
+from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.general import GeneralGate
+gate, steps = GeneralGate.of(), [Step(number=n, task="Read the pump", agent="") for n in (1, 2)]
+gate("Is it warm?", steps)
+in_background(lambda: [gate(f"How hot is pump {n}?", steps) for n in itertools.count()])
+time.sleep(0.3)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_a_time_limit_alone_raises(stalled):
