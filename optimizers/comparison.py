@@ -61,7 +61,7 @@ def compare(compiled: Compiled, prompts: Mapping[str, str]) -> Row:
             },
         }
 
-    rows = [row(name) for name in dict.fromkeys([winner, *trials, *tested])]
+    rows = [row(name) for name in dict.fromkeys([winner, *tested, *trials])]
     return {
         "version": COMPARISON_VERSION,
         "module": compiled.options.module,

@@ -107,7 +107,7 @@ def _signature() -> "ModelSignature":
     inputs = [
         ColSpec(DataType.string, "query"),
         ColSpec(AnyType(), "draft", required=False),
-        ColSpec(Array(DataType.string), "agents", required=False),
+        ColSpec(AnyType(), "agents", required=False),  # an Array fails if only some rows have it
     ]
     outputs = [
         *(ColSpec(Array(AnyType()), name) for name in ("steps", "skipped", "verdicts")),
