@@ -1,6 +1,6 @@
 """CPU time and memory of reading logs, against `json.load` on the same files.
 
-    python benchmarks/reading.py [--runs 10000 100000] [--compile] [--shared ../shared]
+    python benchmarks/reading.py [--runs 10000 100000] [--chats] [--compile] [--shared ../shared]
 
 Each measurement runs in a process of its own, so that its peak memory is its own.
 """
@@ -91,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time reading logs against json.load.")
     parser.add_argument("--runs", type=int, nargs="*", default=[10_000, 100_000])
     parser.add_argument("--repeats", type=int, default=3, help="the quickest one counts")
+    parser.add_argument("--chats", action="store_true", help="time chat logs only")
     parser.add_argument("--compile", action="store_true", help="also time compiling the gate")
     parser.add_argument("--shared", type=Path, default=Path("../shared"))
     parser.add_argument("--time", nargs="+", help=argparse.SUPPRESS)
@@ -102,18 +103,22 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
             files, lines, labels = scratch / "files", scratch / "lines", scratch / "labels.jsonl"
-            write_files(files, labels, count)
-            write_lines(lines, count)
             write_chats(chats := scratch / "chats", count)
             title = f"{count:,} synthetic runs"
+            compare(f"{title}, chats", [chats], options.repeats, scratch)
+            if options.chats:
+                continue
+            write_files(files, labels, count)
+            write_lines(lines, count)
             compare(f"{title}, a file each", [files], options.repeats, scratch)
             compare(
                 f"{title}, a file each, and outcomes", [files, labels], options.repeats, scratch
             )
             compare(f"{title}, JSON Lines", [lines], options.repeats, scratch)
-            compare(f"{title}, chats", [chats], options.repeats, scratch)
             if options.compile:
                 time_compile(title, lines, scratch)
+    if options.chats:
+        return
     real = options.shared.resolve() / "assetopsbench" / "trajectory"
     if not real.is_dir():
         print(f"real logs: skipped, since {options.shared} does not hold them")

@@ -107,7 +107,8 @@ def _signature() -> "ModelSignature":
     inputs = [
         ColSpec(DataType.string, "query"),
         ColSpec(AnyType(), "draft", required=False),
-        ColSpec(AnyType(), "agents", required=False),  # an Array fails if only some rows have it
+        # With no Array among the columns, MLflow would take a lone row's steps for several rows.
+        ColSpec(Array(DataType.string), "agents", required=False),
     ]
     outputs = [
         *(ColSpec(Array(AnyType()), name) for name in ("steps", "skipped", "verdicts")),

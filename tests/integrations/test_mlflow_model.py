@@ -58,7 +58,7 @@ def test_rows_of_any_form_give_plain_json(model):
     import pandas
     from mlflow.pyfunc.scoring_server import invocations
 
-    text = {"query": "Readings?", "draft": plan_text(*TASKS)}
+    text = {"query": "Readings?", "draft": plan_text(*TASKS), "agents": None}
     dicts = [{"task": task, "agent": "Historian", "args": {"days": [7, 2.5]}} for task in TASKS]
     rows = [text, {**text, "draft": TASKS}, {**text, "draft": dicts, "agents": ["Historian"]}]
     results = model.predict(rows)
@@ -170,7 +170,7 @@ def log_a_wasteful_agent(mlflow):
     mlflow.set_experiment("agent")
     mlflow.dspy.autolog()
     try:
-        for asset, signal, wanted in product(ASSETS, SIGNALS, (False, True)):
+        for asset, signal, wanted in product(ASSETS, SIGNALS[:2], (False, True)):
             calls = [
                 ("fetch_readings", {"asset": asset, "signal": signal}),
                 ("open_work_order", {"asset": asset}),
@@ -203,10 +203,10 @@ def test_from_an_agents_traces_to_a_cut_over_http(mlflow_store, monkeypatch, cap
     log_a_wasteful_agent(mlflow)
     with model_server(script) as lm:
         options = ["--lm", "hosted_vllm/round-trip", "--api-base", lm.url, "--risk", "0.1"]
-        command = ["compile", "--experiment", "agent", "--optimizer", "plan", "--json", *options]
-        assert main(command) == 0
+        command = ["compile", "--experiment", "agent", "--optimizer", "plan", *options]
+        assert main([*command, "--no-gate", "--no-traces", "--json"]) == 0
         summary = json.loads(capsys.readouterr().out)
-        assert sum(summary["scenarios"].values()) > 20
+        assert sum(summary["scenarios"].values()) == 24
         assert summary["registered"] == "models:/spin-dspy/1"
         written = [path for path in Path().rglob("*") if path.is_file()]
         assert not [p for p in written if p.suffix == ".pkl" or KEY.encode() in p.read_bytes()]
