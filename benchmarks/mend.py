@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -21,9 +22,14 @@ TRIES = 3  # a time is the best of this many
 
 def artifact(data: Path) -> None:
     with (data / "expected/plan_verdicts.csv").open() as file:
-        files = [row["file"] for row in csv.DictReader(file)]
-    checks = [check_plan(f, (data / "assetopsbench/plan" / f).read_text("utf-8")) for f in files]
-    rows = [(f.folder, f.plans, f.valid, f.valid_after_mending) for f in validity_by_folder(checks)]
+        codes = {row["file"]: set(row["codes"].split()) for row in csv.DictReader(file)}
+    texts = {file: (data / "assetopsbench/plan" / file).read_text("utf-8") for file in codes}
+    checks = [check_plan(file, text) for file, text in texts.items()]
+    # `check` also faults what the strict rules misread, so these are asked by themselves.
+    strict = {file: {p.code for p in validate(text).problems} for file, text in texts.items()}
+    passed = Counter(str(Path(file).parent) for file, faults in strict.items() if not faults)
+    folders = validity_by_folder(checks)
+    rows = [(f.folder, f.plans, passed[f.folder], f.valid_after_mending) for f in folders]
     plans, valid, mended = (sum(int(row[column]) for row in rows) for column in (1, 2, 3))
     print_table(
         "The artifact's plans",
@@ -33,6 +39,10 @@ def artifact(data: Path) -> None:
             for name, total, before, after in [*rows, ("all", plans, valid, mended)]
         ),
     )
+    same = sum(strict[file] == codes[file] for file in codes)
+    tasks = [s.task in texts[c.file] for c in checks if c.mended for s in c.mended.steps]
+    print(f"strict verdicts with the same codes as the paper's validator: {same} of {plans}")
+    print(f"mended tasks that stand word for word in the reply: {sum(tasks)} of {len(tasks)}")
     changes = Counter(
         code for c in checks if c.mended for code in {change.code for change in c.mended.changes}
     )
@@ -43,12 +53,21 @@ def artifact(data: Path) -> None:
 
 def fork_replies(data: Path) -> None:
     results: dict[str, Counter[str]] = defaultdict(Counter)
+    added = undeclared = 0
     for line in (data / "planner-replies/replies.jsonl").read_text("utf-8").splitlines():
         row = json.loads(line)
         check = check_plan("", row["reply"], FORK_AGENTS)
         results[row["planner"]]["a plan" if check.mended else check.needs_repair[0].code] += 1
+        if plan := check.mended:
+            added += any(change.code == "DEPENDENCY_ADDED" for change in plan.changes)
+            undeclared += any(
+                int(number) not in step.depends_on
+                for step in plan.steps
+                for number in re.findall(r"(?i)step[_ ]?(\d+)", json.dumps(step.args))
+            )
     rows = ([name, *pair] for name, counts in results.items() for pair in counts.most_common())
     print_table("Replies in the forks' dialect", ["planner", "result", "replies"], rows)
+    print(f"plans that gained a dependency: {added}; that still lack one for a value: {undeclared}")
 
 
 def seconds(work: Callable[[], object]) -> float:

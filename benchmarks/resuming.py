@@ -7,6 +7,7 @@ not refuse a repeat. Reads fail now and then, and some return a tuple, which no 
 """
 
 import argparse
+import itertools
 import multiprocessing
 import random
 import tempfile
@@ -15,6 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,10 @@ from spin_dspy import Agent, Happened, Plan, Step, idempotency_key
 from spin_dspy.cli.output import print_table
 from spin_dspy.plan.text import render
 
-LONGEST_LIFE = 0.12  # seconds from a process's first step to its death
+# A life is counted in calls, since on a busy machine a fixed time may be too short for any.
+# Its limit grows with each start, since a resumed run first reads its lost tuples again.
+MOST_CALLS = 10  # that the first process starts before it is doomed
+LONGEST_DELAY = 0.02  # seconds from then to its death
 MOST_STARTS = 300
 READS_THAT_FAIL = 0.05
 
@@ -54,12 +59,14 @@ def orders(book: Path) -> list[list[str]]:
     return [line.split() for line in book.read_text().splitlines()]
 
 
-def live(executor: Executor, steps: list[Step], folder: Path, started: Any) -> None:
+def live(executor: Executor, steps: list[Step], folder: Path, life: int, doomed: Any) -> None:
     """One process's go at the run. It exits with 0 once every step is done."""
     book, luck = folder / "orders.txt", random.SystemRandom()
+    calls = itertools.count(1)
 
     def call(step: Step, inputs: Mapping[int, Any]) -> Any:
-        started.set()
+        if next(calls) == life:
+            doomed.send(True)
         time.sleep(luck.uniform(0, 0.01))
         output = output_of(step, inputs)
         if step.agent == "order":
@@ -90,13 +97,13 @@ def torment(
     for name in ("orders.txt", "doubts.txt"):
         (folder / name).touch()
     counts, fork = Counter[str](), multiprocessing.get_context("fork")
-    for _ in range(MOST_STARTS):
-        started = fork.Event()
-        process = fork.Process(target=live, args=(executor, steps, folder, started))
+    for start in range(MOST_STARTS):
+        life = rng.randint(1, MOST_CALLS + 2 * start)
+        notice, doomed = fork.Pipe(duplex=False)
+        process = fork.Process(target=live, args=(executor, steps, folder, life, doomed))
         process.start()
-        while process.is_alive() and not started.wait(0.01):
-            pass
-        process.join(rng.uniform(0, LONGEST_LIFE))
+        wait([notice, process.sentinel])
+        process.join(rng.uniform(0, LONGEST_DELAY))
         process.kill()
         process.join()
         counts["kills"] += process.exitcode == -9

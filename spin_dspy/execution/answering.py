@@ -48,7 +48,7 @@ def answer_query(
     query: str,
     agents: Iterable[Any],
     *,
-    draft: str | None = None,
+    draft: Any = None,
     stop: bool = True,
     clarify: bool = True,
     ask: Ask | None = None,
@@ -117,7 +117,7 @@ def question_about(query: str, agents: Mapping[str, Agent]) -> str | None:
 
 
 def plan_run(
-    spin: Program, query: str, agents: Mapping[str, Agent], draft: str | None, stop: bool
+    spin: Program, query: str, agents: Mapping[str, Agent], draft: Any, stop: bool
 ) -> Header:
     """The plan and its cut. Without `stop`, or in shadow mode, every step is kept."""
     spin = spin.with_settings(fail_open=False, time_limit=None)  # only a valid plan can be run
