@@ -277,3 +277,7 @@ def test_the_number_in_a_steps_name_is_its_number():
 
 def test_steps_that_should_give_different_things_are_no_repeats():
     assert len(needs(step(1, "Fetch", output="Heat") + step(2, "Fetch", output="Draught"))) == 2
+
+
+def test_a_step_with_an_earlier_ones_number_can_still_refer_to_it():
+    assert needs(PLAN + step(2, "Plot what step 2 gave")) == [[], [1], [2]]

@@ -72,9 +72,8 @@ class Numbering:
         for label in dict.fromkeys(mentioned_steps(prose) + argument_steps(args, listed)):
             found = self.positions.get(label, [])
             line = step.line("args") if label in in_arguments else step.task.line
-            if not have.isdisjoint(found[:2]) or (
-                label not in in_arguments and self._is_later(found, step)
-            ):
+            is_ahead = label not in in_arguments and found and found[0] >= position
+            if not have.isdisjoint(found[:2]) or (is_ahead and self._is_later(found, step)):
                 continue
             if not (fault := self._fault(label, found, position)):
                 needs.append(found[0])
