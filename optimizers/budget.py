@@ -12,7 +12,7 @@ from spin_dspy.lm.usage import Meter
 from spin_dspy.optimizers.options import Options
 
 # Each stage may spend this share of the calls that are left when it starts.
-VALIDATION_SHARE, CALIBRATION_SHARE, TEST_SHARE = 0.35, 0.65, 0.95
+VALIDATION_SHARE, CALIBRATION_SHARE, TEST_SHARE = 0.35, 0.55, 0.95
 SEARCHING = ("bootstrap", "mipro", "gepa")
 SEARCH_SHARE = 0.08
 FEWEST_SEARCH_CALLS = 33

@@ -69,6 +69,7 @@ def compile_critic(runs: Sequence[Run], base: Spin, options: Options, meter: Met
     # 2. Fit: adapt the gate to the logs, and have each optimizer tune the critic's prompt.
     held_out_gate = None
     if isinstance(spin.gate, GeneralGate):
+        logger.info("Fitting the gate to %d plans", len(known))
         spin.gate, held_out_gate = adapt(spin.gate, known, options.risk)
     trials = fit_critics(spin, splits, options)
 
@@ -221,9 +222,11 @@ def choose_critic(trials: list[Trial], validation: list[Run], scoring: Scoring) 
             logger.info("Dropped %s, which clearly loses", trial.variant.name)
             trial.dropped = True
     programs = [trial.program for trial in trials if not trial.dropped]
+    # A budget that cut the first round short is better spent on calibrating and testing.
+    if len(programs) == 1 or len(first) < FIRST_ROUND:
+        return first_round[0][0]
     rest = budget.shuffled_by_scenario(validation)[len(first) : MOST_COMPARED]
-    more = scoring.affordable(programs, rest, budget.VALIDATION_SHARE / 2) if programs[1:] else []
-    return compare(first + more)[0][0]
+    return compare(first + scoring.affordable(programs, rest, budget.VALIDATION_SHARE / 2))[0][0]
 
 
 # 4. Calibrate

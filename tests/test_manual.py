@@ -11,10 +11,13 @@ import pytest
 from nbclient import NotebookClient
 
 from spin_dspy.cli.main import COMMANDS, build_parser
+from support.critics import answering, knows_the_sample
+from support.loopback import model_server
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+YOUR_SERVER = "http://localhost:8000/v1"  # a scripted one stands in for it
 
 
 def python_blocks(page):
@@ -24,11 +27,18 @@ def python_blocks(page):
     return [code for excuse, code in found if not excuse]
 
 
+def critic(inputs):
+    """Right about the sample in our own prompts. For a page's own signature, step 1 will do."""
+    return knows_the_sample(inputs) if inputs.get("steps", "1.").startswith("1.") else [1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_python_examples(page):
-    Path("example.py").write_text("\n".join(python_blocks(page)))
-    done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
+    with model_server(answering(critic)) as server:
+        code = "\n".join(python_blocks(page)).replace(YOUR_SERVER, server.url)
+        Path("example.py").write_text(code)
+        done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

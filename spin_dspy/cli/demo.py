@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from spin_dspy.result import Result
 
 # A small budget cannot calibrate a critic at the default risk, which needs 49 scenarios.
-CALLS, RISK = 200, 0.05
+CALLS, RISK = 100, 0.05
 QUERY = "What was the average supply temperature of Chiller 6 in June 2020?"
 DRAFT = """\
 #Task1: Download the supply temperature readings of Chiller 6 for June 2020
@@ -20,20 +20,30 @@ DRAFT = """\
 #Dependency1: None
 #ExpectedOutput1: A file of readings
 
-#Task2: Create a work order to inspect Chiller 6
-#Agent2: WorkOrder Agent
-#Dependency2: #Task1
-#ExpectedOutput2: A work order
+#Task2: Compute the average of the readings
+#Agent2: Time Series Analytics and Forecasting
+#Dependency2: #S1
+#ExpectedOutput2: The average supply temperature
 
-#Task3: Compute the average of the readings
-#Agent3: Time Series Analytics and Forecasting
-#Dependency3: #Task1
-#ExpectedOutput3: The average supply temperature
+#Task3: List the failure modes of Chiller 6
+#Agent3: Failure Mode and Sensor Relevancy Expert for Industrial Asset
+#Dependency3: None
+#ExpectedOutput3: A list of failure modes
 
-#Task4: Forecast the supply temperature for July 2020
-#Agent4: Time Series Analytics and Forecasting
-#Dependency4: #Task1
-#ExpectedOutput4: A forecast
+#Task4: Create a work order to inspect Chiller 6
+#Agent4: WorkOrder Agent
+#Dependency4: #S2 #S3
+#ExpectedOutput4: A work order
+"""
+CONTEST = """
+2. Can a critic, which asks a language model, do better than the gate? Two prompts compete:
+   zero-shot is the paper's, and nearest also shows the most similar labelled plans.
+   Compiling on {plans} synthetic plans with {model}. This takes a few minutes.
+"""
+RESULT = """
+3. The program is saved as {out}, and `spin-dspy compare --ui` shows the contest in MLflow.
+   Waste removed is the share of needless steps that were skipped.
+   Premature is the share of plans that lost a step that the query needed.
 """
 
 
@@ -48,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.loading import load
 
     show = note if arguments.json else say
-    show("1. The shipped gate cuts a planner's draft, with no language model.\n")
+    show("1. A planner wrote this plan. The gate, a small encoder, skips what nobody asked for.\n")
     result = load().with_settings(ask_critic="never")(query=QUERY, draft=DRAFT)
     show(_described(result))
 
@@ -59,24 +69,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     runs = read_logs([SAMPLE]).runs
     lm = model_from(arguments, cache=True) or choose_model(cache=True)
-    show(
-        f"\n2. Compiling on {len(runs)} synthetic, labelled plans for a fictional plant, with "
-        f"{lm.model}.\n   The paper's prompt (zero-shot) and ours with the nearest examples "
-        "compete with the gate."
-    )
-    options = Options(lm, optimizers=(ZERO_SHOT, "nearest"), risk=RISK, max_calls=CALLS)
+    show(CONTEST.format(plans=len(runs), model=lm.model))
+    variants = (ZERO_SHOT, "nearest")
+    options = Options(lm, optimizers=variants, risk=RISK, max_calls=CALLS, simulator="off")
     report = compile_and_track(runs, options, arguments.out).report or {}
     if arguments.json:
         print_json({**report, "calls": [{"query": QUERY, "text": result.text}]})
         return 0
-    say(f"\n3. Saved as {arguments.out}. `spin-dspy compare --ui` shows this in MLflow.")
-    say("   Premature is the share of plans that lost a step that the query needed.\n")
+    say(RESULT.format(out=arguments.out))
     say(str(report))
     return 0
 
 
 def _described(result: "Result") -> str:
-    lines = [f"   {QUERY}"]
+    lines = [f"   Query: {QUERY}"]
     for step in result.plan.steps:
         reason = result.reasons.get(step.number)
         lines.append(f"   {'skip' if reason else 'run '}  {step.number}. {step.task}")

@@ -172,9 +172,13 @@ def test_examples_that_lack_the_steps_are_no_demos_for_the_critic():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("mlflow_store")
-def test_critics_from_files_at_the_command_line(cli):
+def test_critics_from_files_and_the_registry_at_the_command_line(cli):
+    import mlflow
+
     Path("logs.jsonl").write_text("".join(SAMPLE.read_text().splitlines(keepends=True)[:60]))
     Path("terse.txt").write_text("Say what is asked for.")
+    mlflow.set_tracking_uri("sqlite:///mlflow.db")
+    stored = mlflow.genai.register_prompt("my-critic", "Name the goals.").uri
     Path("own").mkdir()
     Path("own/beside_it.py").write_text("FIELDS = 'query, steps -> goals: list[int]'")
     Path("own/mine.py").write_text(
@@ -189,8 +193,9 @@ def test_critics_from_files_at_the_command_line(cli):
     with model_server(answering(knows_the_sample)) as server:
         command = ["compile", "logs.jsonl", "--lm", "m", "--api-base", server.url, "--no-gate"]
         command += ["--optimizer", "plan", "--no-traces", "--critic", "mine=own/mine.py"]
-        _, first, _ = cli(*command, "--critic", "terse=terse.txt")
-        assert ([*first["variants"]], first["chosen"]) == (["mine", "terse", "plan"], "mine")
+        _, first, _ = cli(*command, "--critic", "terse=terse.txt", "--critic", f"v1={stored}")
+        assert ([*first["variants"]], first["chosen"]) == (["mine", "terse", "v1", "plan"], "mine")
+        assert "Name the goals." in str(server.requests)
         assert json.loads(Path("spin.json").read_text())["critic"]["name"] == "Own"
         assert "--critic FILE.py" in cli("evaluate", "spin.json", "logs.jsonl")[2]
         _, evidence, _ = cli("evaluate", "spin.json", "logs.jsonl", "--critic", "own/mine.py")
