@@ -119,7 +119,7 @@ class _HeldReply:
 def _agent(server: str, listing: str) -> Agent:
     """The runner lists each tool as `  - name(a: string, b: integer?): what it does`."""
     about, *parts = _TOOL.split(listing)
-    tools = {}
+    tools: dict[str, dict[str, Any]] = {}
     for tool, signature, description in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
         parameters = _PARAMETER.findall(signature)
         tools[tool] = {
