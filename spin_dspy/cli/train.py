@@ -12,7 +12,7 @@ from spin_dspy.files import require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_log_arguments(parser, required=False)
+    add_log_arguments(parser)
     parser.add_argument(
         "--out",
         type=Path,
@@ -38,9 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.from_base == bool(arguments.logs):
+    if arguments.from_base == bool(arguments.logs or arguments.experiment):
         raise InputError("give either LOGS, to fine-tune the shipped gate, or --from-base")
-    if arguments.shared and arguments.logs:
+    if arguments.shared and not arguments.from_base:
         raise InputError("--shared goes with --from-base")
     if not find_spec("torch"):
         raise InputError("training needs PyTorch: install spin-dspy with its `train` extra")

@@ -10,6 +10,7 @@ import dspy
 from spin_dspy.data.readers.journal import FallbackEvent, StopEvent
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError, SpinError
+from spin_dspy.execution.attempt import may_have_acted
 from spin_dspy.execution.executor import check_runnable
 from spin_dspy.execution.fallback import feedback, steps_to_add, unmet_failures
 from spin_dspy.execution.journal import Journal
@@ -17,7 +18,7 @@ from spin_dspy.execution.records import ENDED, LiveRecord
 from spin_dspy.execution.scheduler import Scheduler
 from spin_dspy.modules.settings import Settings
 from spin_dspy.plan.agents import Agent
-from spin_dspy.plan.graph import ancestors
+from spin_dspy.plan.graph import ancestors, descendants
 from spin_dspy.plan.steps import Plan, Step
 from spin_dspy.scorers.outputs import missing_results
 from spin_dspy.selection import Outputs, Selection, Verdict, protected_steps
@@ -117,6 +118,11 @@ class Steering:
             return set()
         outputs = self._outputs()
         self._judged = {record.number for record in outputs}
+        if missing_results(outputs):
+            # A look-up that found nothing is no reason to do what nobody asked for.
+            agents = self._scheduler.agents
+            acting = {n for n in cut if may_have_acted(r := self._records[n], agents[r.agent])}
+            cut -= acting | descendants(self._plan.steps, acting)
         try:
             return cut & self._spin.cut(self._query, self._plan.steps, outputs).needed
         except ModelError as error:

@@ -72,7 +72,7 @@ def lay_out(tokenizer: Tokenizer, query: str, steps: Sequence[Step]) -> list[Win
     if len(asked) > QUERY_TOKENS:
         raise Unreadable(f"the query has {len(asked)} tokens, and the gate reads {QUERY_TOKENS}")
     tasks, outputs = rest[: len(steps)], rest[len(steps) :]
-    start, colon, end = map(tokenizer.token_to_id, ("[CLS]", ":", "[SEP]"))
+    start, colon, end = tokenizer.encode(":").ids  # [CLS] : [SEP]
     bodies = [
         [*task, *([colon, *output] if output else []), end]
         for task, output in zip(tasks, outputs, strict=True)

@@ -172,6 +172,12 @@ def test_going_on_runs_only_the_skipped_steps_that_turn_out_to_be_needed(agents,
     assert called == ["task 1", "task 3", "task 4", "task 6"]
 
 
+def test_a_missing_result_starts_no_skipped_step_with_side_effects(agents, called):
+    draft = text_of(steps_of("empty", "order", ("read", 2), "read"))
+    gated({1}).run("Level?", agents, draft=draft, fallbacks=0)
+    assert called == ["task 1", "task 4"]
+
+
 def test_a_resumed_run_keeps_its_skipped_steps_and_their_reasons(agents, called):
     with pytest.raises(KeyboardInterrupt):
         gated({1, 3, 5}).run("Level?", agents, draft=WITH_HOLES, on_step=interrupt_at(5))
