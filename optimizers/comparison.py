@@ -151,7 +151,7 @@ def _verdict(measure: str, gaps: np.ndarray) -> str:
 def _differing(rows: list[Row]) -> list[str]:
     """The first two measures are the point of a compile, so they are shown even where equal."""
     figures = [row["figures"] for row in rows if row["figures"]]
-    names = max(figures, key=len, default={})
+    names: Row = max(figures, key=len, default={})
     differing = [
         name
         for place, name in enumerate(names)

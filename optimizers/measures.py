@@ -104,7 +104,7 @@ def ratio_intervals(counts: np.ndarray, are_shares: Sequence[bool]) -> dict[int,
     found = {}
     for index in np.flatnonzero(scenarios := np.count_nonzero(counts[..., 1], axis=0)):
         # Resampling cannot vary what happened never or always, so that gets the binomial bound.
-        if are_shares[index] and low[index] == high[index] in (0, 1):
+        if are_shares[int(index)] and low[index] == high[index] in (0, 1):
             bound = 0.025 ** (1 / scenarios[index])
             low[index], high[index] = (bound, 1) if low[index] else (0, 1 - bound)
         found[int(index)] = (float(low[index]), float(high[index]))

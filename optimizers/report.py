@@ -107,7 +107,11 @@ class Compiled:
         if self.options.module != "critic":
             return ""
         if risk == asked:
-            return f"Calibrated so that about {risk:.1%} of plans, at most, lose a needed step."
+            above = self.evidence and (self.evidence.measures["premature"] or 0) > asked
+            noise = " One sample can show more, as this one does." * bool(above)
+            return (
+                f"Calibrated so that on average at most {risk:.1%} of plans are premature.{noise}"
+            )
         gate = self.program.rule.decider == "gate"
         certified = f"only a risk of {risk:.1%}" if risk else "no risk"
         kept = ", so the gate keeps its shipped threshold or a stricter one" * gate
@@ -162,19 +166,19 @@ class Report(dict[str, Any]):
     def _table(self) -> list[str]:
         """The program first. Rows that would read the same are shown once."""
         evidence, chosen = self["evidence"], self["chosen_row"]
-        rows = sorted(
-            self["table"][: -len(evidence["baselines"])], key=lambda r: r["name"] != chosen
-        )
-        names: dict[str, list[str]] = {}
-        for row in rows:
-            names.setdefault(_figures(row, self["test_runs"]), []).append(row["name"])
+        rows = {row["name"]: row for row in self["table"][: -len(evidence["baselines"])]}
+        names = {_figures(rows.pop(chosen), self["test_runs"]): [chosen]}
         if evidence["runs"] > self["test_runs"]:  # it calls no model, so it was tested on more
             names[_figures(evidence["measures"], evidence["runs"])] = [f"{chosen}, all test plans"]
+        starred = len(names)
+        for name, row in rows.items():
+            # A cascade that asked about no test plan says nothing of its critic.
+            if row["critic_share"] or not name.startswith(f"{GATE} + "):
+                names.setdefault(_figures(row, self["test_runs"]), []).append(name)
         width = max(len(first) for first, *_ in names.values())
         lines = [f"  {'':{width}}  plans  waste removed  premature  calls/plan"]
-        for figures, (first, *_) in names.items():
-            mark = "*" if first in (chosen, f"{chosen}, all test plans") else " "
-            lines.append(f"{mark} {first:{width}}  {figures}")
+        for place, (figures, (first, *_)) in enumerate(names.items()):
+            lines.append(f"{'*' if place < starred else ' '} {first:{width}}  {figures}")
         kind = "synthetic " * self["synthetic"]
         lines.append(f"* The compiled program. All plans are of {kind}scenarios that it never saw.")
         same = [(first, "; ".join(rest)) for first, *rest in names.values() if rest]

@@ -65,6 +65,11 @@ def test_notebooks(path):
     assert [cell for cell in notebook.cells if cell.cell_type == "code"][-1].outputs
 
 
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebooks_use_no_subprocess_and_show_no_machine_path(path):
+    assert not re.search("subprocess|site-packages|/tmp/", path.read_text())
+
+
 @pytest.mark.parametrize("arguments", [["--help"], ["compile", "--help"], ["check", "plan.txt"]])
 def test_quick_commands_load_neither_dspy_nor_mlflow(arguments):
     Path("plan.txt").write_text("#Task1: Look")

@@ -44,6 +44,8 @@ RESULT = """
 3. The program is saved as {out}, and `spin-dspy compare --ui` shows the contest in MLflow.
    Waste removed is the share of needless steps that were skipped.
    Premature is the share of plans that lost a step that the query needed.
+   The rows zero-shot and nearest take a critic at its word. The others are held to a risk of
+   {risk:.0%}, so a critic that errs may skip nothing there. With so few plans, figures are noisy.
 """
 
 
@@ -76,7 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json({**report, "calls": [{"query": QUERY, "text": result.text}]})
         return 0
-    say(RESULT.format(out=arguments.out))
+    say(RESULT.format(out=arguments.out, risk=RISK))
     say(str(report))
     return 0
 

@@ -30,6 +30,7 @@ def pure():
     return compile_program(sample_runs(), PURE)
 
 
+@pytest.mark.slow
 def test_the_best_variant_on_validation_is_kept(pure):
     rows = {row["name"]: row for row in pure.table}
     assert pure.chosen != "zero-shot"
@@ -40,11 +41,13 @@ def test_the_best_variant_on_validation_is_kept(pure):
     assert rows[pure.chosen]["calls_per_plan"] <= 1
 
 
+@pytest.mark.slow
 def test_the_estimate_bounds_the_calls(pure):
     bound = estimate(sample_runs(), PURE).calls
     assert 0.3 * bound < pure.usage.calls <= bound <= PURE.max_calls
 
 
+@pytest.mark.slow
 def test_nothing_of_a_test_scenario_reaches_any_program(pure):
     test = split(sample_runs()).test
     for trial in pure.trials:
@@ -55,6 +58,7 @@ def test_nothing_of_a_test_scenario_reaches_any_program(pure):
             assert question_key(run.query) not in saved
 
 
+@pytest.mark.slow
 def test_every_variant_gives_the_same_prompt_after_loading(pure):
     run = next(run for run in split(sample_runs()).test if len(run.steps) > 2)
 
@@ -68,12 +72,14 @@ def test_every_variant_gives_the_same_prompt_after_loading(pure):
         assert last_prompt(spin_dspy.load("spin.json", KNOWING)) == last_prompt(trial.program)
 
 
+@pytest.mark.slow
 def test_the_table_agrees_with_really_calling_the_program(pure):
     called = cut_runs(pure.program, pure.cuts.runs)
     assert called.kept == pure.cuts.kept
     assert called.usage.calls == pure.cuts.usage.calls
 
 
+@pytest.mark.slow
 def test_another_model_draws_one_warning(pure, caplog):
     pure.program.save("spin.json")
     spin = spin_dspy.load("spin.json", scripted(answering(guesses), "scripted/other"))
