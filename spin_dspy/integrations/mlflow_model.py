@@ -41,8 +41,8 @@ class SpinModel:
                 spin = self.spin.with_settings(**changes) if changes else self.spin
                 results.append(spin(**_arguments(row)).as_json())
             except SpinError as error:  # the server would hide the cause of any other kind
-                ours = isinstance(error, ModelError)
-                code = TEMPORARILY_UNAVAILABLE if ours else INVALID_PARAMETER_VALUE
+                outage = any(isinstance(each, ModelError) for each in (error, error.__cause__))
+                code = TEMPORARILY_UNAVAILABLE if outage else INVALID_PARAMETER_VALUE
                 raise MlflowException(f"row {number}: {error}", code) from error
         return results
 
@@ -50,7 +50,8 @@ class SpinModel:
 def _arguments(row: dict[str, Any]) -> dict[str, Any]:
     """pandas fills a cell that a row left out with NaN, and may hold a list as an array."""
     plain = {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in row.items()}
-    return {name: None if cell != cell else cell for name, cell in plain.items()}
+    given = {name: None if cell != cell else cell for name, cell in plain.items()}
+    return {**given, "agents": given.get("agents") or None}
 
 
 def _load_pyfunc(path: str) -> SpinModel:

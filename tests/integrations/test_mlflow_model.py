@@ -58,7 +58,7 @@ def test_rows_of_any_form_give_plain_json(model):
     import pandas
     from mlflow.pyfunc.scoring_server import invocations
 
-    text = {"query": "Readings?", "draft": plan_text(*TASKS), "agents": None}
+    text = {"query": "Readings?", "draft": plan_text(*TASKS), "agents": []}
     dicts = [{"task": task, "agent": "Historian", "args": {"days": [7, 2.5]}} for task in TASKS]
     rows = [text, {**text, "draft": TASKS}, {**text, "draft": dicts, "agents": ["Historian"]}]
     results = model.predict(rows)
@@ -69,7 +69,7 @@ def test_rows_of_any_form_give_plain_json(model):
         assert [step["number"] for step in result["skipped"]] == [2, 3]
         assert (result["verdicts"][0]["by"], [*result["reasons"]]) == ("critic", ["2", "3"])
         assert result.keys() == set(model.metadata.get_output_schema().input_names())
-    assert results[0] == model.get_raw_model()(**text).as_json()
+    assert results[0] == model.get_raw_model()(text["query"], text["draft"]).as_json()
     assert model.predict(pandas.DataFrame(rows)) == results
     assert [model.predict(row)[0] for row in rows] == results
     for form in ("inputs", "dataframe_records"):
