@@ -24,6 +24,7 @@ import spin_dspy
 from spin_dspy.data.logs import read_logs
 from spin_dspy.data.sample import SAMPLE
 from spin_dspy.integrations.mlflow_model import save_model
+from spin_dspy.plan.steps import Plan
 from spin_dspy.plan.text import render
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
@@ -50,7 +51,7 @@ def main() -> None:
     options = parser.parse_args()
     spin = spin_dspy.load().with_settings(ask_critic="never", repairs=0)
     runs = [run for run in read_logs([SAMPLE]).runs if len(run.steps) > 1]
-    rows = [{"query": run.query, "draft": render(spin_dspy.Plan(steps=run.steps))} for run in runs]
+    rows = [{"query": run.query, "draft": render(Plan(steps=[*run.steps]))} for run in runs]
     with tempfile.TemporaryDirectory() as folder:
         save_model(spin, Path(folder, "model"))
         with served(str(Path(folder, "model"))) as post:

@@ -102,12 +102,12 @@ def ratio_intervals(counts: np.ndarray, are_shares: Sequence[bool]) -> dict[int,
         random_state=0,
     ).confidence_interval
     found = {}
-    for index in np.flatnonzero(scenarios := np.count_nonzero(counts[..., 1], axis=0)):
+    for index in np.flatnonzero(scenarios := np.count_nonzero(counts[..., 1], axis=0)).tolist():
         # Resampling cannot vary what happened never or always, so that gets the binomial bound.
         if are_shares[int(index)] and low[index] == high[index] in (0, 1):
             bound = 0.025 ** (1 / scenarios[index])
             low[index], high[index] = (bound, 1) if low[index] else (0, 1 - bound)
-        found[int(index)] = (float(low[index]), float(high[index]))
+        found[index] = (float(low[index]), float(high[index]))
     return found
 
 
