@@ -257,6 +257,12 @@ def test_of_two_plans_that_differ_neither_is_taken_on_a_guess(text):
     assert refusal(text).code == "PLAN_AMBIGUOUS"
 
 
+def test_a_field_ahead_of_its_task_does_not_join_two_plans():
+    form = "#ExpectedOutput1: Data\n#Task1: {}\n#Agent1: Sensor Desk\n#Dependency1: None\n"
+    text = f"{form.format('Guess')}A better plan:\n{form.format('Fetch')}"
+    assert [step.task for step in mend(text, AGENTS).steps] == ["Fetch"]
+
+
 def test_a_draft_in_reasoning_is_no_plan():
     assert refusal(f"<think>\n{WRONG}</think>\n").code == "TASK_LINES_MISSING"
 

@@ -69,6 +69,7 @@ class _Reader:
         self.prose: list[str] = []
         self.strays: list[tuple[FieldName | None, Field]] = []  # what no step took
         self._open: tuple[FieldName | None, Field, list[str]] | None = None
+        self._ahead: set[tuple[FieldName | None, Label | None]] = set()  # fields before any task
         self._withdrawn = False  # prose has taken back the steps so far
         self._awaits_list = False  # the open field ended in ":" or ",", and a blank line followed
         self._item: Label | None = None  # the number of the latest list item in the prose
@@ -78,9 +79,11 @@ class _Reader:
         self.close_field()
         value = Field("", number, line.label)
         if line.name == "task":
-            if self.steps and not self.steps[-1].fields:
+            if not self.steps:
+                self._ahead = {(name, stray.label) for name, stray in self.strays}
+            elif not self.steps[-1].fields:
                 self._listed[self.steps[-1].label] = self.steps[-1]
-            elif self.steps:
+            else:
                 self._listed.clear()
             self.hashed = line.hashed
             step = WrittenStep(line.label, value, prose_before=self.prose)
@@ -107,7 +110,8 @@ class _Reader:
         latest = self.steps[-1]
         if line.label != latest.label and line.label in self._listed:
             return self._listed[line.label]
-        is_commentary = self.prose and line.name in latest.fields
+        has_it = line.name in latest.fields or (line.name, latest.label) in self._ahead
+        is_commentary = self.prose and has_it
         return None if is_commentary else latest
 
     def add_text(self, text: str, number: int) -> None:
