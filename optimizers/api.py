@@ -56,7 +56,7 @@ def compile(
 ) -> Spin:
     """Compile a program from labelled paths, runs or datasets. Its `report` is the comparison.
 
-    docs/reference.md describes each argument. With `dry_run`, nothing is compiled, and the report
+    docs/compiling.md describes each argument. With `dry_run`, nothing is compiled, and the report
     holds the estimate of calls and tokens.
     """
     read = read_logs(whole_plans(logs), outcomes, strict)
