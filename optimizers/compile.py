@@ -1,6 +1,7 @@
 """Compiling the critic, in five steps: split, fit, choose, calibrate, test.
 
 The result is a gate, a critic, and a rule that says which of them decides and at what threshold.
+The risk is the share of plans that may lose a needed step, with each scenario weighing the same.
 Every figure comes from the very program that would be saved, through `cut_runs`.
 """
 
@@ -61,7 +62,7 @@ def compile_critic(runs: Sequence[Run], base: Spin, options: Options, meter: Met
     """Return the program that removes the most waste at the risk, with the evidence."""
     scoring = Scoring(options, meter)
 
-    # 1. Split by scenario. Nothing of a test scenario reaches the program.
+    # 1. Split by scenario. Nothing is fitted to a test scenario.
     splits = split_runs(runs, options)
     spin = blank_program(splits, base, options)
     known = unseen_by_gate(spin, splits.train + splits.validation)
@@ -278,7 +279,7 @@ def calibrate_rules(
 
         bands = [asking.cascade(low, top) for top in BAND_TOPS for low in (0, alone.threshold)]
         contenders["gate"] = (alone, by_gate)
-        contenders["both"] = calibrated(asking.cascade(0, 1))
+        contenders["both"] = calibrated(asking.cascade(0, 1))  # skips only what both would skip
         contenders["cascade"] = max(map(calibrated, bands), key=gain)
         contenders = dict(sorted(contenders.items(), key=lambda item: -gain(item[1])))
 

@@ -13,7 +13,7 @@ from spin_dspy.program import Spin
 from spin_dspy.scorers.cascade import Rule
 from spin_dspy.scorers.general import GeneralGate
 
-SURELY_NEEDED = 0.9  # the gate's score from which the shipped program does not ask the critic
+SURELY_NEEDED = 0.97  # the gate's score from which the shipped program does not ask the critic
 MLFLOW_SCHEMES = ("runs:/", "models:/")
 
 logger = logging.getLogger(__name__)

@@ -154,7 +154,8 @@ class Spin(dspy.Module):
 
     def _replans(self, own_plan: bool) -> bool:
         if self.settings.replan is not None:
-            return self.settings.replan and self.settings.criticise
+            may_ask = self.settings.criticise and self.settings.ask_critic != "never"
+            return self.settings.replan and may_ask
         # It costs model calls, which a gate and the plan critic are there to save.
         wanted = own_plan or self.rule_in_force().decider == "critic"
         by_prefix = judges_prefixes(self.critic) and capabilities().reliable

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from spin_dspy.optimizers.training.sets import GOLD, WRITTEN, Case
 from spin_dspy.scorers.encoder import Encoder
 
-THRESHOLDS = (0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2)
+THRESHOLDS = (0.002, 0.003, 0.005, 0.007, 0.01, 0.015, 0.02, 0.03, 0.05, 0.07, 0.1, 0.15, 0.2)
 RISK = 0.02
 
 _ROWS = {
@@ -79,12 +79,14 @@ def choose_threshold(cases: Sequence[Case], scores: Sequence[Sequence[float]]) -
     """The highest threshold that, like every lower one, is safe enough on real and written plans.
 
     Each of the two is held to half the promised risk, since these plans also chose the design.
+    WorfBench does not count: its gold holds steps that no query needs, such as a second try.
     """
     chosen = 0.0
     for threshold in THRESHOLDS:
         pools: dict[bool, Tally] = defaultdict(Tally)
         for case, each in zip(cases, scores, strict=True):
-            pools[case.source in WRITTEN].add(case, kept_at(each, threshold))
+            if case.source != "worfbench":
+                pools[case.source in WRITTEN].add(case, kept_at(each, threshold))
         if any(pool.premature > pool.plans * RISK / 2 for pool in pools.values()):
             break
         chosen = threshold

@@ -55,8 +55,8 @@ def reach(steps: Sequence[Step]) -> np.ndarray:
     positions = {step.number: position for position, step in enumerate(steps)}
     reached = np.eye(len(steps), dtype=bool)
     for position, step in enumerate(steps):
-        for number in {*step.depends_on, *mentioned_steps(step.task)}:
-            if positions.get(number, position) < position:
+        for number in {*step.depends_on, *mentioned_steps(step.task)} & positions.keys():
+            if positions[number] < position:
                 reached[:, position] |= reached[:, positions[number]]
     return reached
 
