@@ -61,10 +61,10 @@ class Replay:
             reply = {"rationale": rationale, "goals": self.answer.goals}
         elif "`can_answer_now`" in system:
             enough = self.prefix >= max(self.answer.goals)
-            reply = {"status": "Accomplished", "can_answer_now": enough, "rationale": rationale}
+            reply = {"status": "accomplished", "can_answer_now": enough, "rationale": rationale}
         else:
             self.prefix += 1
-            reply = {"outcome": "x" * OUTCOME_CHARACTERS, "status": "Accomplished"}
+            reply = {"outcome": "x" * OUTCOME_CHARACTERS, "status": "accomplished"}
         text = "\n".join(dspy.XMLAdapter._value_to_xml(reply[name], name) for name in reply)
         sent = len(system) + sum(len(message.text or "") for message in request.messages)
         usage = Usage(*(round(count / CHARACTERS_PER_TOKEN) for count in (sent, len(text))))
@@ -127,7 +127,10 @@ def deciders(lm: dspy.LM) -> dict[str, spin_dspy.Spin]:
 def cut(spin: spin_dspy.Spin, replay: Replay, case: Case, answer: Answer, into: Result) -> None:
     replay.answer, replay.prefix = answer, 0
     with spin.model(), metered() as meter:
-        into.tally.add(case, set(spin.cut(case.query, case.steps).kept))
+        selection = spin.cut(case.query, case.steps)
+    if meter.bad_replies:
+        raise meter.bad_replies[0]
+    into.tally.add(case, set(selection.kept))
     into.calls += meter.usage.calls
     into.tokens += meter.usage.tokens_sent + meter.usage.tokens_received
 

@@ -32,10 +32,12 @@ def run(arguments: argparse.Namespace) -> int:
     from spin_dspy.lm.capabilities import capabilities
     from spin_dspy.lm.models import choose_model
     from spin_dspy.loading import load
+    from spin_dspy.modules.critic import Critic
 
     spin = load(arguments.program, lm=model_from(arguments))
     if not arguments.program:
         spin = spin.with_settings(use_gate=False)
+        spin.critic = Critic(paper=True)  # the arms are the paper's
     with spin.model():
         judge = lm = dspy.settings.lm
     if arguments.judge == "none":

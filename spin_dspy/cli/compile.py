@@ -77,9 +77,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STEPS",
         help=f"what one model call costs, in steps (default: {DEFAULT_CALL_PRICE})",
     )
-    add("--gate", type=Path, metavar="FOLDER", help="start from weights that `train` wrote")
+    gate = parser.add_mutually_exclusive_group().add_argument
+    gate("--gate", type=Path, metavar="FOLDER", help="start from weights that `train` wrote")
+    gate("--no-gate", action="store_true", help="compile a pure DSPy program")
     add("--dry-run", action="store_true", help="estimate calls and tokens, and stop")
-    add("--no-gate", action="store_true", help="compile a pure DSPy program")
     add("--teacher", metavar="MODEL", help="a stronger model for bootstrap, mipro and gepa")
     add("--teacher-api-base", metavar="URL", help="the teacher's server")
     add(
