@@ -65,7 +65,9 @@ def lay_out(tokenizer: Tokenizer, query: str, steps: Sequence[Step]) -> list[Win
     """Raises `Unreadable` if the query, or any one step behind it, is too long."""
     if len(steps) > MAX_STEPS:
         raise Unreadable(f"the plan has {len(steps)} steps, and the gate reads {MAX_STEPS}")
-    texts = [query, *map(step_text, steps), *(step.expected_output for step in steps)]
+    # Where a draft gives no expected output, `mend` copies the task there. It is read once.
+    expected = [step.expected_output * (step.expected_output != step.task) for step in steps]
+    texts = [query, *map(step_text, steps), *expected]
     if sum(map(len, texts)) > MAX_CHARACTERS:
         raise Unreadable(f"the query and plan have more than {MAX_CHARACTERS:,} characters")
     asked, *rest = (_tokens(tokenizer, text) for text in texts)
