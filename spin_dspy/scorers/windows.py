@@ -52,12 +52,12 @@ def step_text(step: Step) -> str:
 
 def reach(steps: Sequence[Step]) -> np.ndarray:
     """`reach[i, j]` is true if the step at position j is step i, or needs it, directly or not."""
-    positions = {step.number: position for position, step in enumerate(steps)}
     reached = np.eye(len(steps), dtype=bool)
     for position, step in enumerate(steps):
-        for number in {*step.depends_on, *mentioned_steps(step.task)} & positions.keys():
-            if positions[number] < position:
-                reached[:, position] |= reached[:, positions[number]]
+        named = {*step.depends_on, *mentioned_steps(step.task)}
+        for earlier in range(position):
+            if steps[earlier].number in named:
+                reached[:, position] |= reached[:, earlier]
     return reached
 
 
