@@ -136,15 +136,18 @@ def read_history(path: Path) -> History:
         if not line.strip():
             continue
         try:
+            fields = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if number == len(lines):
+                break
+            raise InputError(f"{path}, line {number}: not JSON") from error
+        try:
             if history is None:
-                history = History(_header(path, json.loads(line)))
+                history = History(_header(path, fields))
             else:
-                history.add(_EVENT.validate_python(json.loads(line)))
+                history.add(_EVENT.validate_python(fields))
         except ValidationError as error:
             raise InputError(f"{path}, line {number}: {first_fault(error, 'entry')}") from error
-        except (json.JSONDecodeError, RecursionError) as error:
-            if number < len(lines):
-                raise InputError(f"{path}, line {number}: not JSON") from error
     if history is None:
         raise InputError(f"{path}: the journal holds no plan")
     return history

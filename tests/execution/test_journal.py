@@ -98,3 +98,9 @@ def test_a_damaged_or_newer_journal_is_refused(old, new, cause):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(InputError, match=cause):
         read_journal(path)
+
+
+def test_a_number_too_long_to_read_is_named_as_a_damaged_line():
+    Path("long.jsonl").write_text("9" * 5000 + "\n")
+    with pytest.raises(InputError, match="line 1: not JSON"):
+        read_journal(Path("long.jsonl"))
