@@ -121,10 +121,11 @@ def test_evaluate_warns_of_scenarios_trained_on(cli, capsys):
 
 
 def test_a_dry_run_calls_nothing_and_writes_nothing(compile_on, server):
+    Path("mlflow.db").unlink()
     _, estimate, _ = compile_on(server, "--dry-run")
     assert estimate["tokens_sent"] > estimate["calls"] > 0
     assert not server.requests
-    assert [path.name for path in Path().iterdir() if path.name != "cache"] == ["mlflow.db"]
+    assert not [path.name for path in Path().iterdir() if path.name != "cache"]
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,10 @@ def test_with_a_critic_that_errs_the_risk_holds_and_the_gate_is_not_outdone(gate
     assert erring.premature <= max(alone.premature, 1 / len(UNSEEN) + 0.005)
 
 
+def test_compiling_the_gate_alone_calls_no_model(gate_alone):
+    assert gate_alone.report["usage"]["calls"] == 0
+
+
 def test_with_a_random_critic_the_gate_decides(gate_alone):
     spin = compiled(critics={"random": Random()})
     assert (spin.report["chosen"], spin.rule) == ("gate", gate_alone.rule)

@@ -49,7 +49,7 @@ def test_labels_name_their_model_and_a_second_run_asks_nothing(label, out):
         result = label("--out", out, server=server)
         assert label("--out", out, server=server)["labelled"] == 0
     assert estimate["calls"] == result["usage"]["calls"] == len(server.requests) == 3
-    assert result["scenarios"] + result["more_scenarios_needed"] == 49
+    assert (result["scenarios"], result["more_scenarios_needed"]) == (2, 47)  # one is held out
     sent = sum(len(m["content"]) for body in server.requests for m in body["messages"]) / 4
     assert estimate["tokens_sent"] == pytest.approx(sent, rel=0.25)
     outcomes = {run.label for run in read_logs("logs", out).runs}

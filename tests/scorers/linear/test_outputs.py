@@ -69,7 +69,7 @@ def test_bad_news_is_not_a_miss(output):
 
 
 @pytest.mark.parametrize("miss", MISSES)
-def test_a_miss_is_never_taken_for_an_answer(review, goes_on, run, miss):
+def test_a_miss_is_never_taken_for_an_answer(review, run, miss):
     missed = ended(run.steps[0], **miss)
     assert looks_like_a_miss(missed)
     assert review(run.query, run.steps, [missed]).probability in (0, None)
@@ -105,7 +105,7 @@ def test_it_does_not_stop_where_an_answer_is_unlikely(review, run, monkeypatch, 
     assert verdict.rationale == f"an answer is unlikely so far, and step {finished + 1} may help"
 
 
-def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, goes_on, run):
+def test_it_never_stops_on_an_error_which_the_caller_may_retry(review, run):
     failed = ended(run.steps[0], error="connection refused")
     assert not review(run.query, run.steps, [failed]).stop
 
@@ -116,11 +116,11 @@ def test_it_goes_on_until_a_second_try_gives_the_result(review, goes_on, run, wi
     assert review(run.query, with_retry, outputs).stop
 
 
-def test_a_second_try_is_not_run_after_a_success(spin, goes_on, run, with_retry):
+def test_a_second_try_is_not_run_after_a_success(goes_on, run, with_retry):
     assert not goes_on(run.query, with_retry, run.steps[:1])
 
 
-def test_steps_that_finish_out_of_order_count_from_the_first(review, goes_on):
+def test_steps_that_finish_out_of_order_count_from_the_first(review):
     run = plant_run("feed valve", "speed", 2)
     first, second, _ = run.steps
     assert not review(run.query, run.steps, [second]).stop
@@ -138,7 +138,7 @@ def test_an_unfamiliar_run_always_goes_on(review, goes_on):
     assert goes_on(*seen)
 
 
-def test_a_huge_output_is_judged_by_its_start(review, goes_on, run):
+def test_a_huge_output_is_judged_by_its_start(review, run):
     start = run.steps[0].output + " 4.2" * 200
     short, huge = ([ended(run.steps[0], output=start + " 4.2" * more)] for more in (0, 5_000_000))
     judged = review(run.query, run.steps, huge)
