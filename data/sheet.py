@@ -12,17 +12,8 @@ from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 
 COLUMNS = (
-    *(
-        "run",
-        "query",
-        "plan",
-        "needed",
-        "doubt",
-        "covered_at",
-        "expected",
-        "outputs",
-        "answered_at",
-    ),
+    *("run", "query", "plan", "needed", "doubt"),
+    *("covered_at", "expected", "outputs", "answered_at"),
     *("suggested", "steps", "plan_hash", "version"),
 )
 CELL = 12_000  # characters before numbering; a spreadsheet's cell holds 32,767

@@ -45,6 +45,7 @@ from spin_dspy.program import Spin
 from spin_dspy.saving import Origin
 from spin_dspy.scorers.cascade import Rule
 from spin_dspy.scorers.critics import judges_prefixes, prompt_digest
+from spin_dspy.scorers.encoder import load_encoder
 from spin_dspy.scorers.general import GeneralGate
 
 MOST_RUNS = 2000  # to fit and calibrate on, and again to test on
@@ -149,7 +150,7 @@ def blank_program(splits: Splits, base: Spin, options: Options) -> Spin:
     spin.planner, spin.repair, spin.simulator = base.planner, base.repair, base.simulator
     spin.critic, spin.agents = PlanCritic(), agents_of(known)
     if options.gate:
-        spin.gate = GeneralGate.of(None if options.gate is True else options.gate)
+        spin.gate = GeneralGate.of(options.gate_folder)
     carried = base.settings.model_dump(exclude=SET_BY_COMPILING)
     spin.settings = Settings(**carried, simulate=mode != "off", stand_in=mode == "nearest")
     simulator = base.simulator.state()
@@ -257,7 +258,8 @@ def calibrate_rules(
     if options.gate:
         alone, cuts = calibrated(alone)
         if risk != options.risk:
-            alone = alone.at(tighten(runs, cuts.lifted, shipped_threshold(options)), risk)
+            shipped = load_encoder(options.gate_folder).threshold
+            alone = alone.at(tighten(runs, cuts.lifted, shipped), risk)
         contenders["gate"] = (alone, cuts.at(alone.threshold))
 
     if best and (not options.gate or best.beats_chance):
@@ -287,12 +289,6 @@ def calibrate_rules(
     if cuts.runs and not measure(cuts.runs, cuts.kept).steps_saved:
         logger.warning("This program saves nothing: it can skip no step of these logs at the risk.")
     return {name: rule for name, (rule, _) in contenders.items()}
-
-
-def shipped_threshold(options: Options) -> float:
-    return GeneralGate.of(
-        None if isinstance(options.gate, bool) else options.gate
-    ).encoder.threshold
 
 
 def outside_demos(best: Trial, runs: list[Run]) -> list[Run]:

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from spin_dspy.optimizers.measures import (
 from spin_dspy.program import Spin
 from spin_dspy.scorers.critics import NO_VERDICT
 from spin_dspy.scorers.general import GeneralGate
-from spin_dspy.selection import Selection, select
+from spin_dspy.selection import Selection
 
 CURVE_POINTS = 100
 STANDARD_ERRORS = 1.645  # a win must be by more than luck would give
@@ -93,10 +93,7 @@ class Cuts:
 
     def at(self, threshold: float) -> "Cuts":
         """The same scores at another threshold."""
-        selections = [
-            select(run.steps, each.scores, threshold, each.never_skip)
-            for run, each in zip(self.runs, self.selections, strict=True)
-        ]
+        selections = [replace(each, threshold=threshold) for each in self.selections]
         return Cuts(self.runs, [each.kept for each in selections], selections, self.costs)
 
     def sweep(self) -> list["Cuts"]:

@@ -66,6 +66,10 @@ class Options:
             raise InputError("the call price must be 0 or more, and the threads 1 or more")
 
     @property
+    def gate_folder(self) -> Path | None:
+        return None if isinstance(self.gate, bool) else self.gate
+
+    @property
     def capable(self) -> bool:
         """Whether the model can be a plan critic. Otherwise it judges prefix by prefix."""
         from spin_dspy.lm.capabilities import capabilities

@@ -23,7 +23,6 @@ class Trial:
     program: Spin
     figures: dict[str, float | None] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
-    cuts: Cuts | None = None  # of the test plans
     scores: Sequence[dict[str, float]] = ()  # of the test examples, for a module that writes
     dropped: bool = False  # it clearly lost on the first validation plans, and was not tested
     failure: str | None = None  # why none of its replies was usable
@@ -48,7 +47,7 @@ class Trial:
         return not self.failure, score, auc, -calls
 
     def tested(self, cuts: Cuts | None, calls: list[Call]) -> None:
-        self.cuts, self.calls = cuts, calls
+        self.calls = calls
         row = cuts.row("") if cuts else {}
         self.figures |= {f"test_{key}": value for key, value in row.items() if key != "name"}
 

@@ -5,6 +5,7 @@ Calling, calibrating, evaluating and `should_stop` all come through here.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, Protocol
 
 from spin_dspy.data.runs import StepRecord
@@ -64,12 +65,18 @@ class Scorer(Protocol):
 class Selection:
     """The steps to run, by number."""
 
-    kept: frozenset[int]  # `needed`, and the steps of never_skip agents
-    needed: frozenset[int]
-    lifted: dict[int, float]  # what the threshold was held against
+    lifted: dict[int, float]  # what the threshold is held against
     scores: Scores
     threshold: float
-    never_skip: Collection[str]
+    protected: frozenset[int]  # by never_skip
+
+    @cached_property
+    def needed(self) -> frozenset[int]:
+        return _reaching(self.lifted, self.threshold)
+
+    @cached_property
+    def kept(self) -> frozenset[int]:
+        return self.needed | self.protected
 
     @property
     def skipped(self) -> list[int]:
@@ -133,10 +140,8 @@ def select(
 
     So what is kept holds its own dependencies, and a lower threshold never keeps less.
     """
-    lifted = lift(steps, scores.needed)
-    needed = _reaching(lifted, threshold)
-    kept = needed | protected_steps(steps, never_skip)
-    return Selection(kept, needed, lifted, scores, threshold, never_skip)
+    protected = protected_steps(steps, never_skip)
+    return Selection(lift(steps, scores.needed), scores, threshold, protected)
 
 
 def _reaching(lifted: dict[int, float], threshold: float) -> frozenset[int]:

@@ -183,8 +183,8 @@ def _add_bundled_label(found: FoundRun) -> None:
     run, file_name = found.run, found.path.rpartition("/")[2]
     if run.label or "Q_" not in file_name:
         return
-    planned, outputs = plan_hash(run), outputs_hash(run)
-    if rows := _bundled().get((file_name, planned)):
+    if rows := _bundled().get((file_name, plan_hash(run))):
+        outputs = outputs_hash(run)
         row = max(rows, key=lambda r: (found.path.endswith(r["run"]), r["outputs_hash"] == outputs))
         # The same plan run again covers the query at the same step, but may answer it elsewhere.
         judged = row["outputs_hash"] == outputs

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from spin_dspy.data.outcomes import LABEL_COLUMNS
 from spin_dspy.data.readers.calls import Call, call_steps, share_tokens
 from spin_dspy.data.readers.collect import Reader
 from spin_dspy.data.readers.found import (
@@ -115,7 +116,7 @@ def _recognises(record: Record) -> bool:
         has(record, "question")
         and isinstance(plan, list)
         and all(isinstance(step, dict) and not _unread_keys(tuple(step)) for step in plan)
-        and record.keys().isdisjoint(("covered_at", "needed", "goals"))
+        and record.keys().isdisjoint(LABEL_COLUMNS)
     )
 
 

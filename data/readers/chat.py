@@ -273,9 +273,8 @@ def _sides(record: Record) -> tuple[Any, Any]:
     """A record's request and reply. Either may stand under its own key or at the top level."""
     asked = {key: record[key] for key in _MESSAGE_LISTS if record.get(key) is not None}
     reply = record if has(record, "choices") or has(record, "output") else None
-    return decoded(record.get("request")) or asked or record, decoded(
-        record.get("response")
-    ) or reply
+    request = decoded(record.get("request")) or asked or record
+    return request, decoded(record.get("response")) or reply
 
 
 def _recognises(record: Record) -> bool:

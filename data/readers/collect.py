@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from spin_dspy.data.outcomes import LABEL_COLUMNS
 from spin_dspy.data.readers import sources
 from spin_dspy.data.readers.found import (
     EmptyRun,
@@ -132,7 +133,7 @@ class Collection:
         for reader in self.readers:
             if reader.recognises(record):
                 return reader.read(record, origin)
-        if "run" in record and not {"covered_at", "needed", "goals"}.isdisjoint(record):
+        if "run" in record and not record.keys().isdisjoint(LABEL_COLUMNS):
             raise Unreadable("an outcomes file, not a log: pass it with --outcomes")
         filled = [str(key)[:30] for key, value in record.items() if value is not None]
         keys = ", ".join(filled[:_KEYS_SHOWN]) or "none"

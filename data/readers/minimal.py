@@ -34,14 +34,8 @@ FORMAT = "spin-run"
 VERSION = 1
 
 _STEP_LISTS = ("steps", "tasks", "subtasks", "plan")
-_GRAPH_KEYS = (
-    "dependencies",
-    "depends_on",
-    "edges",
-    "links",
-    "graph",
-    "dag",
-)  # which belong in the steps
+# These belong in the steps.
+_GRAPH_KEYS = ("dependencies", "depends_on", "edges", "links", "graph", "dag")
 _LABEL_KEYS = {"covered_at", "answered_at", "needed", "goals", "unscored", "complete", "sure"}
 _EMPTY_LABEL = (
     "an empty covered_at is read as a plan that never covers its query; "
@@ -96,7 +90,8 @@ def _recognises(record: Record) -> bool:
 
 
 def _recognises_loosely(record: Record) -> bool:
-    return None not in (first_of(_folded(record), keys) for keys in (QUERY_KEYS, _STEP_LISTS))
+    folded = _folded(record)
+    return first_of(folded, QUERY_KEYS) is not None and first_of(folded, _STEP_LISTS) is not None
 
 
 def _folded(record: Record) -> Record:

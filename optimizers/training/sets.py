@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from spin_dspy.data.logs import read_logs
+from spin_dspy.data.prefixes import as_planned
 from spin_dspy.data.runs import Run
 from spin_dspy.data.sample import SAMPLE
 from spin_dspy.plan.mend import mend
@@ -107,7 +108,7 @@ def case_of(run: Run, source: str) -> Case:
     """Of a labelled run whose plan covers its query."""
     return Case(
         run.query,
-        [Step(**step.model_dump(include=set(Step.model_fields))) for step in run.steps],
+        as_planned(run.steps),
         needed=run.needed or frozenset(),
         goals=run.label.goals if run.label else None,
         unscored=run.unscored,

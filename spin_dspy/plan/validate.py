@@ -146,14 +146,14 @@ def _catalogue_problems(text: str, allowed: Mapping[str, Agent]) -> Iterator[Pro
 
 def tool_problems(step: WrittenStep, position: int, agent: Agent) -> Iterator[Problem]:
     """What is wrong with a step's tool call, if its agent has a catalogue."""
-    tool, arguments = step.tool(), step.args()
+    tool = step.tool()
     if not agent.tools or tool is None or tool == NO_TOOL:
         return
     if tool not in agent.tools:
         known = ", ".join(agent.tools)
         message = f"step {position} names the tool {quoted(tool)}; {agent.name} has: {known}"
         yield Problem("TOOL_UNKNOWN", message, step.line("tool"))
-    elif arguments is not None:
+    elif (arguments := step.args()) is not None:
         for fault in _schema_faults(arguments, agent.tools[tool], tool):
             message = f"step {position}'s arguments for {tool}: {fault}"
             yield Problem("ARGS_INVALID", message, step.line("args"))

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.embeddings import DIMENSIONS, embed
 from spin_dspy.plan.steps import Step
+from spin_dspy.scorers.critics import NO_VERDICT
 from spin_dspy.scorers.linear.features import WIDTH, Features, describe
 from spin_dspy.selection import Outputs, Scores
 
@@ -131,7 +132,7 @@ class Gate(FittedParams):
             return Scores([1.0, *(1 - covers for covers in self.scores(query, steps))], "gate")
         except ModelError as error:
             logger.warning("The gate cannot run, so the plan goes on: %s", error)
-            return Scores.abstain(steps, "failure", f"no verdict, so the plan goes on: {error}")
+            return Scores.abstain(steps, "failure", f"{NO_VERDICT}{error}")
 
     def scores(self, query: str, steps: Sequence[Step]) -> list[float]:
         """Return the probability that prefix k covers the query, for k = 1..n-1.
