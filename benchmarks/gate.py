@@ -11,7 +11,6 @@ import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice, zip_longest
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -21,6 +20,7 @@ from spin_dspy.cli.options import add_model_arguments, model_from
 from spin_dspy.cli.output import percent, print_table
 from spin_dspy.data.sample import SAMPLE
 from spin_dspy.lm.usage import metered
+from spin_dspy.optimizers.budget import in_turn
 from spin_dspy.optimizers.training.scoring import Tally, measurable, row_of
 from spin_dspy.optimizers.training.sets import Case, read_cases
 
@@ -98,7 +98,7 @@ def critic_rows(cases: Sequence[Case], lm: Any) -> dict[str, Row]:
     """The same number of plans from each of the mixed rows, drawn with a fixed seed."""
     shuffled = Random(0).sample(cases, len(cases))
     groups = [[case for case in shuffled if row_of(case) == name] for name in MIXED_ROWS]
-    mixed = list(islice(filter(None, chain.from_iterable(zip_longest(*groups))), MIXED_PLANS))
+    mixed = in_turn(groups)[:MIXED_PLANS]
     shipped = spin_dspy.load(lm=lm).with_settings(repairs=0)
     programs = {"The gate alone": shipped.with_settings(ask_critic="never"), lm.model: shipped}
     rows = {name: Row() for name in programs}

@@ -10,7 +10,7 @@ from spin_dspy.data.log_summary import Logs, first_lines, skip_lines, some_names
 from spin_dspy.data.outcomes import apply_outcomes
 from spin_dspy.data.readers import artifact, joins, saved_runs
 from spin_dspy.data.readers.names import RunIndex, name_runs
-from spin_dspy.data.readers.reading import Reading
+from spin_dspy.data.readers.reading import LogReader
 from spin_dspy.data.readers.sources import Named
 from spin_dspy.errors import InputError
 
@@ -44,7 +44,7 @@ def read_logs(
     'Is pump 7 hot?'
     """
     logs = Logs([], name=_name_of(paths))
-    reading = Reading(logs)
+    reading = LogReader(logs)
     runs = artifact.join(reading.read(paths), logs, bundled_labels)
     runs += reading.read(artifact.scenario_files(runs))
     runs = saved_runs.join(joins.drop_copies(runs), logs)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from spin_dspy.clipping import clip
 from spin_dspy.data.context import with_context
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
@@ -22,13 +23,6 @@ TASK_CHARACTERS = 400
 QUERY_CHARACTERS = 4000
 NO_STEPS = "none"
 INPUTS = ("query", "steps_so_far", "outcome", "steps_to_come", "scenario")
-
-
-def clip(text: str, length: int) -> str:
-    """One line of at most `length` characters."""
-    # Lone surrogates, which JSON logs can hold, cannot be sent to a model.
-    line = " ".join(text[: 10 * length].encode(errors="replace").decode().split())
-    return line if len(line) <= length else line[: length - 1] + "…"
 
 
 def _listed(steps: Sequence[Step]) -> str:

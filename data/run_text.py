@@ -1,23 +1,13 @@
 """A run's plan and outputs as short text, for a judge or a person to read."""
 
+from spin_dspy.clipping import clip_middle
 from spin_dspy.data.runs import Run, StepRecord
-
-_GAP = " [...] "
-
-
-def clipped(text: str, limit: int) -> str:
-    """Put text on one line. Long text loses its middle, since conclusions come last."""
-    line = " ".join(text.split())
-    if len(line) <= limit:
-        return line
-    tail = limit // 3
-    return line[: limit - tail] + _GAP + line[len(line) - tail :]
 
 
 def tasks_text(run: Run, limit: int) -> str:
     """Number the tasks, in about `limit` characters at most."""
     each = _fair_share([step.task for step in run.steps], limit)
-    return "\n".join(f"{step.number}. {clipped(step.task, each)}" for step in run.steps)
+    return "\n".join(f"{step.number}. {clip_middle(step.task, each)}" for step in run.steps)
 
 
 def outputs_text(run: Run, limit: int) -> str:
@@ -25,7 +15,7 @@ def outputs_text(run: Run, limit: int) -> str:
     results = [_result(step) for step in run.steps]
     each = _fair_share(results, limit)
     return "\n".join(
-        f"{step.number}. {clipped(result, each)}"
+        f"{step.number}. {clip_middle(result, each)}"
         + (f" (logged grade of this step: {step.grade})" if step.grade else "")
         for step, result in zip(run.steps, results, strict=True)
     )

@@ -17,8 +17,8 @@ from filelock import FileLock
 from spin_dspy.data.readers import minimal
 from spin_dspy.data.readers.records import (
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Unreadable,
@@ -85,7 +85,7 @@ def _append(path: Path, line: str) -> None:
         file.write(f"{line}\n".encode())
 
 
-def _read(record: Record, origin: Origin) -> list[LoggedRun]:
+def _read(record: Record, origin: Location) -> list[LoggedRun]:
     # A table gives old and new rows the same columns, so null is absent.
     filled = {key: value for key, value in record.items() if value is not None}
     row = msgspec.convert(filled, _Row, strict=False)

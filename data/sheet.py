@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from spin_dspy.clipping import clip_middle
 from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows
 from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.records import Record
-from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.run_text import outputs_text, tasks_text
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
 
@@ -74,7 +75,7 @@ def _row(proposal: Proposal) -> Record:
         "doubt": round(proposal.doubt * 100),
         # Not left empty, which would read as "never" if the sheet's other columns were deleted.
         "covered_at": UNFILLED,
-        "expected": clipped(run.expected or "", CELL),
+        "expected": clip_middle(run.expected or "", CELL),
         "outputs": outputs_text(run, CELL) if run.executed else "",
         "suggested": _suggestion(run),
         "steps": len(run.steps),
@@ -94,7 +95,7 @@ def _conversation(run: Run) -> str:
     text = f"{run.context}\nUser (the query): {run.query}" if run.context else run.query
     if len(text) <= CONVERSATION:
         return text
-    return f"TOO LONG TO SHOW WHOLE: read it in the log.\n{clipped(text, CONVERSATION)}"
+    return f"TOO LONG TO SHOW WHOLE: read it in the log.\n{clip_middle(text, CONVERSATION)}"
 
 
 def _suggestion(run: Run) -> str:

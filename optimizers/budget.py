@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import TypeVar
 
 from spin_dspy.data.runs import Run
 from spin_dspy.errors import InputError
@@ -20,6 +21,8 @@ SEARCH_SHARE = 0.08
 FEWEST_SEARCH_CALLS = 33
 FEWEST_SCORED = 10  # calls for each variant
 CHARACTERS_PER_TOKEN = 4
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -94,5 +97,9 @@ def shuffled_by_scenario(runs: Iterable[Run]) -> list[Run]:
     scenarios = defaultdict(list)
     for run in sorted(runs, key=position):
         scenarios[hashlib.sha256(run.scenario.encode()).digest()].append(run)
-    turns = zip_longest(*(scenarios[key] for key in sorted(scenarios)))
-    return [run for turn in turns for run in turn if run is not None]
+    return in_turn(scenarios[key] for key in sorted(scenarios))
+
+
+def in_turn(groups: Iterable[Iterable[Item]]) -> list[Item]:
+    """The first of each group, then the second of each, and so on."""
+    return [item for turn in zip_longest(*groups) for item in turn if item is not None]

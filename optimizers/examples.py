@@ -3,11 +3,12 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, islice, zip_longest
+from itertools import islice
 
 import dspy
 
-from spin_dspy.data.prefixes import as_example, clip, prefix_fields, prefix_row, to_plan_examples
+from spin_dspy.clipping import clip
+from spin_dspy.data.prefixes import as_example, prefix_fields, prefix_row, to_plan_examples
 from spin_dspy.data.runs import Run
 from spin_dspy.lm.small import is_small
 from spin_dspy.memory.store import Memory, logged_steps, open_memory
@@ -15,7 +16,7 @@ from spin_dspy.modules.prompted import Demo
 from spin_dspy.modules.repairs import list_problems
 from spin_dspy.modules.simulator import list_similar, nearest_outcome, recall
 from spin_dspy.modules.starter import plan_demo, tight_steps, tightest_runs
-from spin_dspy.optimizers.budget import shuffled_by_scenario
+from spin_dspy.optimizers.budget import in_turn, shuffled_by_scenario
 from spin_dspy.optimizers.measures import needless_steps
 from spin_dspy.plan.agents import ASSETOPSBENCH_AGENTS, Agent
 from spin_dspy.plan.mend import mend
@@ -72,8 +73,7 @@ def prefix_examples(
     sides = [
         [pair for pair in cuttable if pair[1]["can_answer_now"] is side] for side in (False, True)
     ]
-    balanced = filter(None, chain.from_iterable(zip_longest(*sides)))
-    examples = [as_example(with_outcome(*pair)) for pair in islice(balanced, MOST_EXAMPLES)]
+    examples = [as_example(with_outcome(*pair)) for pair in in_turn(sides)[:MOST_EXAMPLES]]
     pool = [_brief(row) if small_model else with_outcome(run, row) for run, row in rows]
     distinct = {(d["query"], d["steps_so_far"], d["steps_to_come"]): d for d in pool}
     return examples, [*distinct.values()]
@@ -84,7 +84,7 @@ def telling_plans(runs: Sequence[Run]) -> list[Run]:
     telling = shuffled_by_scenario(run for run in runs if run.needed and len(run.steps) > 1)
     padded = [run for run in telling if needless_steps(run)]
     tight = [run for run in telling if not needless_steps(run)]
-    return [run for pair in zip_longest(padded, tight) for run in pair if run]
+    return in_turn([padded, tight])
 
 
 def goal_examples(runs: Sequence[Run]) -> tuple[list[dspy.Example], list[Demo]]:

@@ -10,17 +10,17 @@ from statistics import fmean
 
 import dspy
 
+from spin_dspy.clipping import clip_middle
 from spin_dspy.data.outcomes import UNFILLED, VERSION, plan_hash, read_rows, step_in, steps_in
 from spin_dspy.data.outcomes_writer import OutcomesWriter
 from spin_dspy.data.readers.records import Record, Unreadable
-from spin_dspy.data.run_text import clipped
 from spin_dspy.data.runs import Label, Run
 from spin_dspy.data.sheet import Proposal
 from spin_dspy.errors import InputError, ModelError
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.lm.small import is_small
-from spin_dspy.modules.judge import GIVE_UP_AFTER, Call, Judge, OutputReader
+from spin_dspy.modules.judge import GIVE_UP_AFTER, Inquiry, Judge, OutputReader
 from spin_dspy.optimizers.budget import Estimate
 from spin_dspy.optimizers.calls import map_with_progress
 from spin_dspy.optimizers.evidence import grade_of, reasons_for
@@ -132,7 +132,7 @@ class Labelling:
     def estimate(self, runs: Iterable[Run]) -> Estimate:
         return estimate_of(call for run in runs for call in self._calls(run))
 
-    def _calls(self, run: Run) -> list[Call]:
+    def _calls(self, run: Run) -> list[Inquiry]:
         if run.label and run.label.reasons:
             return [OutputReader().call(run)] if can_settle(run, self.lm) else []
         return self._judge.calls(run, self.lm)
@@ -171,7 +171,7 @@ class Labelling:
             return row_of(run)
         verdict = self._judge(run=run)
         judged = self._judged[_key(run)] = verdict.label
-        about: Record = {"rationale": clipped(verdict.rationale, _RATIONALE)}
+        about: Record = {"rationale": clip_middle(verdict.rationale, _RATIONALE)}
         if run.label:
             about["checked_by"] = judged.labelled_by
             about["checked_covered_at"] = judged.covered_at

@@ -12,7 +12,7 @@ from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.lm.small import is_small, prompt_characters
 from spin_dspy.lm.usage import BudgetSpent, Usage, metered
-from spin_dspy.modules.judge import Call, OutputReader
+from spin_dspy.modules.judge import Inquiry, OutputReader
 from spin_dspy.optimizers.budget import CHARACTERS_PER_TOKEN, Estimate, shuffled_by_scenario
 from spin_dspy.optimizers.calls import map_with_progress, require_health
 from spin_dspy.optimizers.evidence import NEEDLESS, REASONS, settle, with_evidence
@@ -100,7 +100,7 @@ def settled_by_model(run: Run, agents: Sequence[Agent] = ()) -> Label:
     return label
 
 
-def estimate_of(calls: Iterable[Call]) -> Estimate:
+def estimate_of(calls: Iterable[Inquiry]) -> Estimate:
     sizes = [
         len(predictor.signature.instructions) + sum(map(len, inputs.values()))
         for predictor, inputs in calls

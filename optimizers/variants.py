@@ -12,7 +12,8 @@ from typing import Any
 import dspy
 from pydantic_core import to_jsonable_python
 
-from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
+from spin_dspy.clipping import clip
+from spin_dspy.data.prefixes import QUERY_CHARACTERS
 from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.lm.small import is_small
 from spin_dspy.lm.usage import Usage, metered

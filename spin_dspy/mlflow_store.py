@@ -250,7 +250,7 @@ def _latest_version(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class LoggedRun:
+class TrackedRun:
     name: str
     run_id: str
     experiment_id: str
@@ -259,17 +259,17 @@ class LoggedRun:
     metrics: dict[str, float]
 
 
-def read_compile(run_id: str | None = None) -> tuple[LoggedRun, list[LoggedRun]]:
+def read_compile(run_id: str | None = None) -> tuple[TrackedRun, list[TrackedRun]]:
     """Return a compile and its variants. With no id, the latest one that finished."""
     connect(must_exist=True)
     import mlflow
 
     client = mlflow.MlflowClient()
 
-    def logged(run: mlflow.entities.Run) -> LoggedRun:
+    def logged(run: mlflow.entities.Run) -> TrackedRun:
         info, data = run.info, run.data
         chosen = data.tags.get("chosen") == "true"
-        return LoggedRun(
+        return TrackedRun(
             info.run_name, info.run_id, info.experiment_id, chosen, data.params, data.metrics
         )
 
@@ -293,7 +293,7 @@ def read_compile(run_id: str | None = None) -> tuple[LoggedRun, list[LoggedRun]]
     return logged(parent), [logged(child) for child in children]
 
 
-def read_comparison(run: LoggedRun) -> dict[str, Any] | None:
+def read_comparison(run: TrackedRun) -> dict[str, Any] | None:
     """None for a run that has none, such as an evaluation."""
     import mlflow
 
@@ -332,7 +332,7 @@ def server_address() -> str | None:
     return without_login(store).rstrip("/") if store.startswith(("http://", "https://")) else None
 
 
-def prompt_diff(variants: list[LoggedRun], first: str, second: str) -> list[str]:
+def prompt_diff(variants: list[TrackedRun], first: str, second: str) -> list[str]:
     """Each name is that of one of the variants, or the run id of any compile's variant."""
     import mlflow
 

@@ -14,7 +14,7 @@ from spin_dspy.plan.steps import Step
 
 CRITIC_THRESHOLD = 0.5  # a critic scores a step below this only if it calls the step needless
 
-Judge = Literal["gate", "critic", "unfamiliar", "failure"]
+DecidedBy = Literal["gate", "critic", "unfamiliar", "failure"]
 Outputs = Sequence[StepRecord]  # of the steps that have finished
 
 
@@ -45,7 +45,7 @@ class Verdict:
 
     kept: int
     stop: bool
-    by: Judge
+    by: DecidedBy
     rationale: str
     probability: float | None = None  # that no later step is needed
     can_answer_now: bool | None = None  # the critic's own word
@@ -58,13 +58,13 @@ class Scores:
     """For each step, in order, the probability that the query needs it."""
 
     needed: Sequence[float]
-    by: Judge
+    by: DecidedBy
     rationale: str = ""
     verdicts: Sequence[Verdict] | None = None  # set by a scorer that judges prefixes or outputs
     critic_needs: frozenset[int] | None = None  # the steps that a critic of whole plans keeps
 
     @classmethod
-    def keep_all(cls, steps: Sequence[Step], by: Judge, reason: str = "") -> "Scores":
+    def keep_all(cls, steps: Sequence[Step], by: DecidedBy, reason: str = "") -> "Scores":
         """Every step is kept, at any threshold."""
         return cls([1.0] * len(steps), by, reason)
 

@@ -20,7 +20,7 @@ LAYERS = [
     {"memory", "lm", "signatures"},
     {"data"},
     {"plan"},
-    {"errors", "files"},
+    {"clipping", "errors", "files"},
 ]
 
 

@@ -20,8 +20,8 @@ from spin_dspy.data.readers.plan_files import read_plan_file
 from spin_dspy.data.readers.records import (
     STATUSES,
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Text,
@@ -89,7 +89,7 @@ def _recognises(record: Record) -> bool:
     return has(record, "text", "trajectory") or str(record.get("text_file")).endswith(_TIMING)
 
 
-def _read(record: Record, _: Origin) -> list[LoggedRun]:
+def _read(record: Record, _: Location) -> list[LoggedRun]:
     if not has(record, "trajectory"):
         return []  # a timing file, which `join` reads with its trajectory
     logged = msgspec.convert(record, _Trajectory, strict=False)
@@ -165,7 +165,7 @@ def _root(arm: str) -> str:
 def _add_plan(run: Run, path: str) -> bool:
     """Give the steps their dependencies and expected outputs, if this is the plan that ran."""
     try:
-        plan = read_plan_file(sources.text_record(path), Origin(path))[0].run
+        plan = read_plan_file(sources.text_record(path), Location(path))[0].run
     except (Unreadable, InputError, OSError):
         return False
     if [step.task.split() for step in plan.steps] != [step.task.split() for step in run.steps]:

@@ -7,13 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from spin_dspy.data.outcomes import LABEL_COLUMNS
-from spin_dspy.data.readers.calls import Call, call_steps, share_tokens
+from spin_dspy.data.readers.calls import LoggedCall, call_steps, share_tokens
 from spin_dspy.data.readers.judgements import tool_names
 from spin_dspy.data.readers.logged_steps import run_of_rows
 from spin_dspy.data.readers.records import (
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Text,
@@ -116,7 +116,7 @@ def _is_chat(history: object) -> bool:
     return any(isinstance(e, dict) and e.get("role") in ("user", "tool") for e in entries)
 
 
-def _read(record: Record, _: Origin) -> list[LoggedRun]:
+def _read(record: Record, _: Location) -> list[LoggedRun]:
     header = msgspec.convert(record, _Header, strict=False)
     history = record.get("trajectory") or record.get("history") or []
     if isinstance(history, list) and history and _is_turn(history[0]):
@@ -204,10 +204,10 @@ def _row(planned: Record, result: Record) -> Record:
 
 
 def _from_turns(header: _Header, turns: list[_Turn]) -> Run:
-    calls: list[Call] = []
+    calls: list[LoggedCall] = []
     for number, turn in enumerate(turns):
         made = [
-            Call(c.name, c.input or c.arguments, number, output=c.output)
+            LoggedCall(c.name, c.input or c.arguments, number, output=c.output)
             for c in turn.tool_calls or ()
         ]
         share_tokens(made, (turn.input_tokens or 0) + (turn.output_tokens or 0))

@@ -18,7 +18,7 @@ _ARGUMENTS_IN_TASK = 300  # characters
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class LoggedCall:
     """One tool call. The calls of a `round` were all made before any of their results was seen."""
 
     name: str
@@ -33,7 +33,7 @@ class Call:
     tokens: float | None = None
 
 
-def call_steps(calls: Sequence[Call]) -> list[StepRecord]:
+def call_steps(calls: Sequence[LoggedCall]) -> list[StepRecord]:
     """Each call depends on the whole round before it.
 
     The model had read those results, and a log cannot show which of them it used. Matching
@@ -69,7 +69,7 @@ def call_steps(calls: Sequence[Call]) -> list[StepRecord]:
     return steps
 
 
-def share_tokens(calls: Sequence[Call], tokens: float) -> None:
+def share_tokens(calls: Sequence[LoggedCall], tokens: float) -> None:
     """Divide the tokens of a model's reply among the calls that it asked for."""
     if tokens:
         for call in calls:

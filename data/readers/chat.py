@@ -10,15 +10,15 @@ from spin_dspy.data.readers.messages import (
     CONVERSATION_IDS,
     MESSAGE_LISTS,
     Responses,
-    Usage,
+    TokenCounts,
     asked_in,
     exchange,
     is_message,
     messages_in,
 )
 from spin_dspy.data.readers.records import (
+    Location,
     LoggedRun,
-    Origin,
     PieceReader,
     Reader,
     Record,
@@ -50,7 +50,7 @@ def _recognises(record: Record) -> bool:
     return bool(messages_in(request) or (asked_in(request) and messages_in(reply)))
 
 
-def _read(responses: Responses, record: Record, _: Origin) -> list[LoggedRun]:
+def _read(responses: Responses, record: Record, _: Location) -> list[LoggedRun]:
     request, reply = _sides(record)
     responses.add(request, reply)
     messages = exchange(responses.sent_with(request, reply), reply)
@@ -61,7 +61,7 @@ def _read(responses: Responses, record: Record, _: Origin) -> list[LoggedRun]:
 def _runs(record: Record, messages: list[Any], name: str | None) -> list[LoggedRun]:
     runs = _conversation_runs(record, messages, name)
     if record.get("usage") and len(runs) == 1:
-        usage = msgspec.convert(record["usage"], Usage, strict=False)
+        usage = msgspec.convert(record["usage"], TokenCounts, strict=False)
         runs[0].run.effort = {**token_effort([usage]), **runs[0].run.effort}
     add_our_keys(runs, record)
     return runs
@@ -85,7 +85,7 @@ def _keys_of_chats(record: Record) -> list[str]:
     return [key for key, value in values.items() if isinstance(value, list) and messages_in(value)]
 
 
-def _read_other_key(record: Record, _: Origin) -> list[LoggedRun]:
+def _read_other_key(record: Record, _: Location) -> list[LoggedRun]:
     key, *others = _keys_of_chats(record)
     if others:
         raise Unreadable(f"both `{key}` and `{others[0]}` hold messages; name one `messages`")

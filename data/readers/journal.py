@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from spin_dspy.data.readers.records import (
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     check_size,
@@ -195,7 +195,7 @@ def read_journal(path: Path) -> Run:
     )
 
 
-def _read(header: Record, origin: Origin) -> list[LoggedRun]:
+def _read(header: Record, origin: Location) -> list[LoggedRun]:
     run = read_journal(Path(origin.path))
     check_size(run.query, len(run.steps))
     content = content_hash((header, [dict(step) for step in run.steps]))

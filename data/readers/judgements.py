@@ -12,8 +12,8 @@ from spin_dspy.data.log_summary import Logs
 from spin_dspy.data.readers.names import RunIndex
 from spin_dspy.data.readers.records import (
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Record,
     Text,
     has,
@@ -84,9 +84,9 @@ class Judgements:
         self._expected: dict[str, str] = {}
         self._tools: dict[str, tuple[str, ...]] = {}
         # By folder, which often holds each grade twice: alone, and in a summary of them all.
-        self._grades: dict[tuple[str, _Grade], Origin] = {}
+        self._grades: dict[tuple[str, _Grade], Location] = {}
 
-    def add(self, record: Record, origin: Origin) -> None:
+    def add(self, record: Record, origin: Location) -> None:
         if isinstance(record.get("score"), dict):
             self._grades.setdefault((origin.folder, _report(record)), origin)
         elif has(record, "trajectory_file"):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from spin_dspy.data.readers.messages import CONVERSATION_IDS, Responses, Usage, messages_in
+from spin_dspy.data.readers.messages import CONVERSATION_IDS, Responses, TokenCounts, messages_in
 from spin_dspy.data.readers.records import PieceReader, Record, decoded, first_of, has, id_text
 from spin_dspy.data.readers.spans import Kind, Span, trace_runs
 from spin_dspy.data.readers.turns import Conversation
@@ -54,7 +54,7 @@ def _spans(run: _Run, trace_id: str, parent: str | None) -> Iterator[Span]:
         inputs, outputs = _sole(inputs, "input"), _sole(outputs, "output")
     usage = None
     if run.prompt_tokens:
-        usage = Usage(run.prompt_tokens, run.completion_tokens)
+        usage = TokenCounts(run.prompt_tokens, run.completion_tokens)
     elif kind == "model" and (replies := Conversation(messages_in(outputs)).turn.replies):
         usage = replies[0].usage
     yield Span(

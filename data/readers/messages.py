@@ -36,7 +36,7 @@ _ROLES = (*USER, *ASSISTANT, *TOOL, *SYSTEM)
 _TYPES = ("human", "ai", "system", "tool", *CALLS, *ASIDES)
 
 
-class Usage(Struct):
+class TokenCounts(Struct):
     prompt_tokens: float | None = None
     completion_tokens: float | None = None
     input_tokens: float | None = None
@@ -51,7 +51,7 @@ class Usage(Struct):
                 setattr(self, name, None)
 
     @classmethod
-    def of_span(cls, logged: Any) -> "Usage | None":
+    def of_span(cls, logged: Any) -> "TokenCounts | None":
         """MLflow and OpenTelemetry count cached tokens among the input's, for every provider."""
         usage = msgspec.convert(logged or {}, cls, strict=False)
         sent = usage.prompt_tokens or usage.input_tokens

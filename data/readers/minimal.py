@@ -13,8 +13,8 @@ from spin_dspy.data.readers.logged_steps import run_of_rows, run_of_text
 from spin_dspy.data.readers.records import (
     QUERY_KEYS,
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Text,
@@ -93,7 +93,7 @@ def _as_ours(record: Record, warnings: list[str]) -> Record:
     return record
 
 
-def _read(record: Record, origin: Origin) -> list[LoggedRun]:
+def _read(record: Record, origin: Location) -> list[LoggedRun]:
     version = record.get("version")
     if record.get("format") == FORMAT and version not in (None, VERSION, str(VERSION)):
         raise Unreadable(

@@ -11,10 +11,10 @@ from msgspec import Struct
 
 from spin_dspy.data.readers.calls import add_our_keys
 from spin_dspy.data.readers.judgements import tool_names
-from spin_dspy.data.readers.messages import Responses, Usage
+from spin_dspy.data.readers.messages import Responses, TokenCounts
 from spin_dspy.data.readers.records import (
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     arguments,
@@ -133,7 +133,7 @@ def _recognises(record: Record) -> bool:
     return has(record, "trace_id", "trace") or has(record, "info", "data")
 
 
-def _read(responses: Responses, record: Record, _: Origin) -> list[LoggedRun]:
+def _read(responses: Responses, record: Record, _: Location) -> list[LoggedRun]:
     trace = msgspec.convert(decoded(record.get("trace")) or record, _Trace, strict=False)
     trace_id, spans = trace.info.trace_id, trace.data.spans
     own = next((span for span in spans if span.name == "spin.run"), None)
@@ -167,7 +167,7 @@ def _span(trace_id: str, span: _Span) -> Span:
         span.get("mlflow.spanInputs"),
         span.get("mlflow.spanOutputs"),
         _error(span),
-        Usage.of_span(span.get("mlflow.chat.tokenUsage")),
+        TokenCounts.of_span(span.get("mlflow.chat.tokenUsage")),
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from spin_dspy.data.readers.messages import Responses, Usage
+from spin_dspy.data.readers.messages import Responses, TokenCounts
 from spin_dspy.data.readers.records import (
     LoggedRun,
     PieceReader,
@@ -113,7 +113,7 @@ def _span(span: _Span) -> Span:
         decoded(first_of(known, _INPUTS)),
         decoded(first_of(known, _OUTPUTS)),
         error,
-        Usage.of_span(usage),
+        TokenCounts.of_span(usage),
         id_text(first_of(known, ("gen_ai.conversation.id", "session.id"))),
         id_text(known.get("agent.run_id")),
     )

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from spin_dspy.data.readers.calls import add_our_keys
 from spin_dspy.data.readers.records import (
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Text,
@@ -35,7 +35,7 @@ def _state(record: Record) -> Record:
     return inner if isinstance(inner, dict) else record
 
 
-def _read(record: Record, _: Origin) -> list[LoggedRun]:
+def _read(record: Record, _: Location) -> list[LoggedRun]:
     state = msgspec.convert(_state(record), _State)
     done = {task for task, _ in state.past_steps}
     tasks = [*state.past_steps, *((task, None) for task in state.plan or () if task not in done)]

@@ -6,8 +6,8 @@ from msgspec import Struct
 from spin_dspy.data.readers.logged_steps import run_of_text
 from spin_dspy.data.readers.records import (
     Id,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Text,
@@ -25,7 +25,7 @@ class _Reply(Struct):
     planner: Id = None
 
 
-def read_plan_file(record: Record, origin: Origin) -> list[LoggedRun]:
+def read_plan_file(record: Record, origin: Location) -> list[LoggedRun]:
     text = str(record["content"]).replace("\N{NO-BREAK SPACE}", " ")
     question = read_question(text)
     if question is None:
@@ -36,7 +36,7 @@ def read_plan_file(record: Record, origin: Origin) -> list[LoggedRun]:
     return [LoggedRun(run_of_text(question, text, warnings), content, warnings=warnings)]
 
 
-def _read_reply(record: Record, _: Origin) -> list[LoggedRun]:
+def _read_reply(record: Record, _: Location) -> list[LoggedRun]:
     logged = msgspec.convert(record, _Reply)
     warnings: list[str] = []
     run = run_of_text(logged.query, logged.reply or "", warnings)

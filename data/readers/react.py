@@ -10,8 +10,8 @@ from msgspec import Struct
 from spin_dspy.data.readers.calls import add_our_keys
 from spin_dspy.data.readers.records import (
     QUERY_KEYS,
+    Location,
     LoggedRun,
-    Origin,
     Reader,
     Record,
     Unreadable,
@@ -49,7 +49,7 @@ def _recognises(record: Record) -> bool:
     return False
 
 
-def _read(record: Record, _: Origin) -> list[LoggedRun]:
+def _read(record: Record, _: Location) -> list[LoggedRun]:
     if isinstance(record.get("trajectory"), dict):
         read = Conversation(_from_trajectory(record))
     else:

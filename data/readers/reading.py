@@ -29,8 +29,8 @@ from spin_dspy.data.readers.judgements import Judgements, is_judgement
 from spin_dspy.data.readers.messages import NotReadYet, Responses
 from spin_dspy.data.readers.records import (
     EmptyRun,
+    Location,
     LoggedRun,
-    Origin,
     PieceReader,
     Reader,
     Record,
@@ -68,7 +68,7 @@ def _readers(responses: Responses) -> list[Reader | PieceReader]:
     ]
 
 
-class Reading:
+class LogReader:
     """Reads each file once, and notes in `logs` what gave no run."""
 
     def __init__(self, logs: Logs) -> None:
@@ -78,8 +78,8 @@ class Reading:
         self._readers = _readers(self._responses)
         self._visited: set[str] = set()
         self._runs: list[LoggedRun] = []
-        self._pieces: dict[object, tuple[PieceReader, Origin, list[Any]]] = {}
-        self._waiting: list[tuple[_Read, Origin]] = []
+        self._pieces: dict[object, tuple[PieceReader, Location, list[Any]]] = {}
+        self._waiting: list[tuple[_Read, Location]] = []
 
     def read(self, given: Any) -> list[LoggedRun]:
         """Return the runs in anything that `read_logs` takes."""
@@ -93,7 +93,7 @@ class Reading:
             self._keep_or_skip(read, origin)
         return self._runs
 
-    def _read_rows(self, file: Origin, rows: Rows) -> None:
+    def _read_rows(self, file: Location, rows: Rows) -> None:
         """Read one file or table. A fault that all its rows share is reported once."""
         good = 0
         bad: list[tuple[int | None, str]] = []
@@ -118,7 +118,7 @@ class Reading:
         for row, reason in bad:
             self._logs.skip(file.shown, f"row {row}: {reason}")
 
-    def _read_record(self, record: object, origin: Origin) -> Reader | PieceReader | None:
+    def _read_record(self, record: object, origin: Location) -> Reader | PieceReader | None:
         """Return the reader that took the record, if one did."""
         if isinstance(record, LoggedRun):
             self._keep(lambda: [record], origin)
@@ -138,7 +138,7 @@ class Reading:
         elif is_judgement(fields):
             self.judgements.add(fields, origin)
         else:
-            inside = Origin(origin.path + origin.suffix, origin.shown + origin.suffix)
+            inside = Location(origin.path + origin.suffix, origin.shown + origin.suffix)
             self._read_rows(inside, enumerate(self._records_in(fields), 1))
         return reader
 
@@ -163,7 +163,7 @@ class Reading:
         records = (item for item in listed[:HOPELESS_AFTER] if isinstance(item, dict))
         return any(self._reader_of(record) or is_judgement(record) for record in records)
 
-    def _keep(self, read: _Read, origin: Origin) -> None:
+    def _keep(self, read: _Read, origin: Location) -> None:
         try:
             for logged in read():
                 logged.origin = origin
@@ -173,7 +173,7 @@ class Reading:
         except EmptyRun:
             self._logs.empty.append(origin.shown + origin.suffix)
 
-    def _keep_or_skip(self, read: _Read, origin: Origin) -> None:
+    def _keep_or_skip(self, read: _Read, origin: Location) -> None:
         try:
             self._keep(read, origin)
         except _FAULTS as error:

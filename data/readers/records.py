@@ -34,7 +34,7 @@ class EmptyRun(Unreadable):
     """A sound log of a run that ended before its first step."""
 
 
-class Origin(NamedTuple):
+class Location(NamedTuple):
     """Where a record lies."""
 
     path: str = ""  # absolute, with forward slashes; or the name of logs in memory
@@ -69,7 +69,7 @@ class LoggedRun:
     opening: int | None = None  # a hash that all the logs of one growing turn share
     snapshot: bool = False  # another log holds more of this turn
     adds_to: tuple[str, str | None] | None = None  # the id of a saved run, and its folder's name
-    origin: Origin = field(default_factory=Origin)
+    origin: Location = field(default_factory=Location)
     copies: tuple["LoggedRun", ...] = ()
 
     @property
@@ -86,7 +86,7 @@ class Reader(NamedTuple):
     """A format whose records hold whole runs. `recognises` tells them by their keys."""
 
     recognises: Callable[[Record], bool]
-    read: Callable[[Record, Origin], list[LoggedRun]]
+    read: Callable[[Record, Location], list[LoggedRun]]
     whole_file: bool = False  # given the first record, `read` reads the rest of the file itself
 
 

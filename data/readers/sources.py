@@ -16,7 +16,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from spin_dspy.data.readers import objects
-from spin_dspy.data.readers.records import Origin, Record, Unreadable
+from spin_dspy.data.readers.records import Location, Record, Unreadable
 from spin_dspy.errors import InputError
 from spin_dspy.files import MEGABYTE
 
@@ -43,7 +43,7 @@ class Named:
 
 def sources_in(
     given: Any, visited: set[str], ignored: list[str], name: str = "dataset"
-) -> Iterator[tuple[Origin, Rows]]:
+) -> Iterator[tuple[Location, Rows]]:
     """Yield each file, table and stretch of records. Lists may be nested, or be generators.
 
     Files in `visited` are passed over, and those of types that are never logs go in `ignored`.
@@ -56,16 +56,16 @@ def sources_in(
         for part, dataset in given.items():
             yield from sources_in(dataset, visited, ignored, f"{name}/{part}")
     elif objects.is_table(given):
-        yield Origin(name, name, in_table=True), enumerate(objects.table_rows(given), 1)
+        yield Location(name, name, in_table=True), enumerate(objects.table_rows(given), 1)
     elif objects.is_record(given):
-        yield Origin(name, name), [(1, objects.as_record(given))]
+        yield Location(name, name), [(1, objects.as_record(given))]
     elif not isinstance(given, Iterable) or isinstance(given, bytes):
         raise InputError(f"logs must be paths, tables, traces or runs, not {type(given).__name__}")
     else:
         stretches = groupby(enumerate(given, 1), lambda item: objects.is_record(item[1]))
         for are_records, listed in stretches:
             if are_records:
-                yield Origin(name, name), ((n, objects.as_record(record)) for n, record in listed)
+                yield Location(name, name), ((n, objects.as_record(record)) for n, record in listed)
                 continue
             for position, source in listed:
                 suffix = str(position) if position > 1 else ""
@@ -76,7 +76,7 @@ def sources_in(
 
 def _files_in(
     given: str | os.PathLike[str], visited: set[str], ignored: list[str]
-) -> Iterator[tuple[Origin, Rows]]:
+) -> Iterator[tuple[Location, Rows]]:
     if not os.path.exists(given):
         raise InputError(f"{given}: no such file or folder")
     root, typed = Path(os.path.abspath(given)).as_posix(), Path(given).as_posix()
@@ -86,7 +86,7 @@ def _files_in(
             ignored.append(shown)
         elif path not in visited:
             visited.add(path)
-            yield Origin(path.rstrip("/"), shown, _is_table(path)), _rows(path)
+            yield Location(path.rstrip("/"), shown, _is_table(path)), _rows(path)
 
 
 def _walk(folder: str, visited: set[str]) -> Iterator[str]:

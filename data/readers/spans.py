@@ -12,8 +12,8 @@ from itertools import groupby
 from typing import Any, Literal
 
 from spin_dspy.data.readers import react
-from spin_dspy.data.readers.calls import Call
-from spin_dspy.data.readers.messages import Responses, Usage, exchange, messages_in, unwrapped
+from spin_dspy.data.readers.calls import LoggedCall
+from spin_dspy.data.readers.messages import Responses, TokenCounts, exchange, messages_in, unwrapped
 from spin_dspy.data.readers.records import (
     QUERY_KEYS,
     EmptyRun,
@@ -23,7 +23,7 @@ from spin_dspy.data.readers.records import (
     first_of,
     output_text,
 )
-from spin_dspy.data.readers.turns import Conversation, Reply, Turn, token_effort, turn_runs
+from spin_dspy.data.readers.turns import Conversation, ModelTurn, Turn, token_effort, turn_runs
 
 Kind = Literal["tool", "model", "other"]
 
@@ -42,7 +42,7 @@ class Span:
     inputs: Any = None
     outputs: Any = None
     error: str | None = None
-    usage: Usage | None = None
+    usage: TokenCounts | None = None
     conversation: str | None = None
     run_id: str | None = None  # of the run that AssetOpsBench saves apart from its trace
 
@@ -94,11 +94,11 @@ class _Trace:
         usages = _outer_usages(self._paths)
         self._tools = {span.name for span in usages if span.kind == "tool"}
         self._seen: dict[Span, Turn] = {}  # the last turn in each model's messages
-        self._made: dict[Span, list[Call]] = {}  # the calls that its reply asked for
+        self._made: dict[Span, list[LoggedCall]] = {}  # the calls that its reply asked for
         self._read_models([span for span in usages if span.kind == "model"], responses)
         self._stated = cache(self._stated_by)
         self._by_question: dict[object, Turn] = {}
-        self._waiting: list[Call] = []  # asked for, and with no span so far
+        self._waiting: list[LoggedCall] = []  # asked for, and with no span so far
         self._busy_until = 0.0
         self._gather(usages)
 
@@ -118,11 +118,11 @@ class _Trace:
             self._seen[span], self._made[span] = read.turn, read.turn.calls[given:]
             self.unread += read.unread
 
-    def _gather(self, usages: dict[Span, list[Usage]]) -> None:
+    def _gather(self, usages: dict[Span, list[TokenCounts]]) -> None:
         # A tool that runs before any model belongs to what the first one was asked.
         seen = next((turn for turn in self._seen.values() if turn.query), Turn())
-        since_model: list[Call] = []  # these share the tokens of the last model's reply
-        spent: list[Reply] = []  # by calls that belong to no turn so far
+        since_model: list[LoggedCall] = []  # these share the tokens of the last model's reply
+        spent: list[ModelTurn] = []  # by calls that belong to no turn so far
         for span, used in usages.items():
             if span.kind == "model":
                 seen = self._seen[span]
@@ -136,7 +136,7 @@ class _Trace:
                 since_model += calls
             if span.kind == "tool":
                 self._busy_until = max(self._busy_until, span.end or span.start)
-            spent += [Reply(usage, calls) for usage in used]
+            spent += [ModelTurn(usage, calls) for usage in used]
             if turn:
                 turn.replies += spent
                 spent = []
@@ -156,7 +156,7 @@ class _Trace:
             self._waiting = [call for call in self._waiting if not call.ran] + made
         return turn
 
-    def _asked_for(self, span: Span) -> Call | None:
+    def _asked_for(self, span: Span) -> LoggedCall | None:
         """Find the call that a tool's span carried out, and give it the span's result."""
         ran = _call(span)
         named = [call for call in self._waiting if call.name == ran.name]
@@ -170,7 +170,7 @@ class _Trace:
             call.started, call.seconds = ran.started, ran.seconds
         return call
 
-    def _add_unasked(self, span: Span, turn: Turn) -> Call:
+    def _add_unasked(self, span: Span, turn: Turn) -> LoggedCall:
         call = _call(span)
         if turn.calls and span.start < self._busy_until:
             call.round = turn.calls[-1].round  # tools that overlap in time are independent
@@ -244,12 +244,12 @@ def _paths(spans: list[Span]) -> dict[Span, list[Span]]:
     return paths
 
 
-def _outer_usages(paths: dict[Span, list[Span]]) -> dict[Span, list[Usage]]:
+def _outer_usages(paths: dict[Span, list[Span]]) -> dict[Span, list[TokenCounts]]:
     """Each tool's or model's span that is part of no other, with the tokens spent inside it.
 
     Some clients run the tools inside the model's span. Those are steps all the same.
     """
-    usages: dict[Span, list[Usage]] = {}
+    usages: dict[Span, list[TokenCounts]] = {}
     for span, path in paths.items():
         tools = [each for each in path if each.kind == "tool"]
         models = [each for each in path if each.kind == "model"]
@@ -284,7 +284,7 @@ def _question_in(inputs: Any) -> Turn | None:
     return Turn(named.strip(), history.said) if named.strip() else None
 
 
-def _add_known_calls(turn: Turn, shown: Sequence[Call]) -> None:
+def _add_known_calls(turn: Turn, shown: Sequence[LoggedCall]) -> None:
     """Take from a history of messages the calls, results and failures that the turn lacks."""
     place = 0
     unmatched = list(turn.calls)
@@ -302,7 +302,7 @@ def _add_known_calls(turn: Turn, shown: Sequence[Call]) -> None:
         known.error = known.error or call.error
 
 
-def _in_order_of_starting(calls: list[Call]) -> list[Call]:
+def _in_order_of_starting(calls: list[LoggedCall]) -> list[LoggedCall]:
     """Number the calls of one reply as a tracer's page shows them, which is where people label."""
     ordered = []
     for _, together in groupby(calls, lambda call: call.round):
@@ -310,8 +310,8 @@ def _in_order_of_starting(calls: list[Call]) -> list[Call]:
     return ordered
 
 
-def _call(span: Span) -> Call:
-    call = Call(span.name, span.inputs, span.id, None, span.outputs, span.error)
+def _call(span: Span) -> LoggedCall:
+    call = LoggedCall(span.name, span.inputs, span.id, None, span.outputs, span.error)
     call.started, call.seconds = span.start, span.seconds
     match unwrapped(span.inputs):
         case {"type": "tool_call", "args": args}:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from spin_dspy.data.context import as_context
-from spin_dspy.data.readers.calls import Call, call_steps, share_tokens
+from spin_dspy.data.readers.calls import LoggedCall, call_steps, share_tokens
 from spin_dspy.data.readers.messages import (
     ASIDES,
     ASSISTANT,
@@ -22,7 +22,7 @@ from spin_dspy.data.readers.messages import (
     SYSTEM,
     TOOL,
     USER,
-    Usage,
+    TokenCounts,
     unwrapped,
 )
 from spin_dspy.data.readers.records import (
@@ -61,11 +61,11 @@ _Block = tuple[str, Record]
 
 
 @dataclass
-class Reply:
+class ModelTurn:
     """One call of the model, and the tool calls that it asked for."""
 
-    usage: Usage
-    calls: list[Call]
+    usage: TokenCounts
+    calls: list[LoggedCall]
     id: object = None
 
 
@@ -75,9 +75,9 @@ class Turn:
 
     query: str = ""
     earlier: Sequence[tuple[str, str]] = ()  # who said what before it
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LoggedCall] = field(default_factory=list)
     answer: str = ""
-    replies: list[Reply] = field(default_factory=list)
+    replies: list[ModelTurn] = field(default_factory=list)
 
 
 class Conversation:
@@ -170,8 +170,8 @@ class Conversation:
         if all(call.ran for call in turn.calls[before:]):
             turn.answer = "\n".join(texts[answer_from:]).strip() or turn.answer
         if logged := first_of(message, ("usage", "usage_metadata")):
-            usage = msgspec.convert(logged, Usage, strict=False)
-            reply = Reply(usage, turn.calls[before:], message.get("id"))
+            usage = msgspec.convert(logged, TokenCounts, strict=False)
+            reply = ModelTurn(usage, turn.calls[before:], message.get("id"))
             last = turn.replies[-1] if turn.replies else None
             # A reply that is logged a block a line repeats its usage on each.
             if last and last.id and (last.id, last.usage.sent) == (reply.id, usage.sent):
@@ -192,7 +192,7 @@ class Conversation:
             raise Unreadable("a tool call has no name")
         name = str(named.get("name") or kind.removesuffix("_call"))
         call_id = id_text(first_of(block, _CALL_IDS))
-        call = Call(name, first_of(named, _ARGUMENTS), self._round, call_id, ran=False)
+        call = LoggedCall(name, first_of(named, _ARGUMENTS), self._round, call_id, ran=False)
         self.turn.calls.append(call)
         if len(self.turn.calls) > MAX_STEPS:
             raise Unreadable(f"a turn has more tool calls than the limit of {MAX_STEPS:,}")
@@ -213,7 +213,7 @@ class Conversation:
         else:
             self.unread.append("a tool's result is not read, since it answers no logged call")
 
-    def _finish(self, call: Call, block: Record) -> None:
+    def _finish(self, call: LoggedCall, block: Record) -> None:
         call.ran, call.output = True, first_of(block, _OUTPUTS)
         call.error = _error(block, call.output)
         self._round += 1
@@ -302,6 +302,6 @@ def _run(turn: Turn, mark: object) -> LoggedRun:
     return LoggedRun(run, content_hash((opening, made, turn.answer)), opening=opening)
 
 
-def token_effort(usages: Sequence[Usage]) -> dict[str, float]:
+def token_effort(usages: Sequence[TokenCounts]) -> dict[str, float]:
     sent, received = sum(usage.sent for usage in usages), sum(usage.received for usage in usages)
     return {"tokens_sent": sent, "tokens_received": received} if sent else {}

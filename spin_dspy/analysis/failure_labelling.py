@@ -5,7 +5,7 @@ import logging
 import dspy
 
 from spin_dspy.analysis.arms import Arms
-from spin_dspy.analysis.failure_modes import Labels, on_shared_scenarios
+from spin_dspy.analysis.failure_modes import ModeLabels, on_shared_scenarios
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.models import using
 from spin_dspy.lm.small import is_small
@@ -14,7 +14,7 @@ from spin_dspy.modules.judge import GIVE_UP_AFTER, FailureJudge
 logger = logging.getLogger(__name__)
 
 
-def label_failure_modes(arms: Arms, labels: Labels, lm: dspy.BaseLM) -> None:
+def label_failure_modes(arms: Arms, labels: ModeLabels, lm: dspy.BaseLM) -> None:
     """Label the shared scenarios' runs. Each label is saved at once, so a rerun resumes."""
     if is_small(lm):
         logger.warning("the embedded model is not fit to judge failure modes: use a stronger --lm")

@@ -33,7 +33,7 @@ MODES = {
 }
 
 
-class Label(BaseModel):
+class ModeLabel(BaseModel):
     """One line of a labels file. `run` is for people: a label finds its run by `run_hash`."""
 
     format: Literal["spin-failure-modes"] = "spin-failure-modes"
@@ -45,7 +45,7 @@ class Label(BaseModel):
     rationale: str = ""
 
 
-class Labels:
+class ModeLabels:
     """A JSON Lines file of labels, saved whole after each one so that a crash loses nothing."""
 
     def __init__(self, path: Path) -> None:
@@ -54,23 +54,23 @@ class Labels:
         labels = [self._read(line, number) for number, line in enumerate(lines, 1) if line.strip()]
         self._by_hash = {label.run_hash: label for label in labels}
 
-    def of(self, run: Run) -> Label | None:
+    def of(self, run: Run) -> ModeLabel | None:
         return self._by_hash.get(_run_hash(run))
 
     def add(self, run: Run, modes: list[str], labelled_by: str, rationale: str) -> None:
         key = _run_hash(run)
-        self._by_hash[key] = Label(
+        self._by_hash[key] = ModeLabel(
             run=run.name, run_hash=key, modes=modes, labelled_by=labelled_by, rationale=rationale
         )
         lines = (f"{label.model_dump_json()}\n" for label in self._by_hash.values())
         write_text(self.path, "".join(lines))
 
-    def _read(self, line: str, number: int) -> Label:
+    def _read(self, line: str, number: int) -> ModeLabel:
         place = f"{self.path}, line {number}"
         try:
             if (version := _Versioned.model_validate_json(line).version) > VERSION:
                 raise InputError(f"{place}: version {version} needs a newer spin-dspy")
-            label = Label.model_validate_json(line)
+            label = ModeLabel.model_validate_json(line)
         except ValidationError as error:
             cause = first_fault(error, "the line")
             raise InputError(f"{place}: not a failure-mode label: {cause}") from error
@@ -107,7 +107,7 @@ def on_shared_scenarios(arms: Arms) -> Arms:
     }
 
 
-def mode_rates(arms: Arms, labels: Labels) -> dict[str, ModeRates]:
+def mode_rates(arms: Arms, labels: ModeLabels) -> dict[str, ModeRates]:
     """Each arm's rates, on the scenarios that are labelled in every arm."""
     labelled = {source: [run for run in runs if labels.of(run)] for source, runs in arms.items()}
     return {
@@ -117,7 +117,7 @@ def mode_rates(arms: Arms, labels: Labels) -> dict[str, ModeRates]:
     }
 
 
-def _rates(runs: Sequence[Run], labels: Labels) -> ModeRates:
+def _rates(runs: Sequence[Run], labels: ModeLabels) -> ModeRates:
     found = {run.name: label for run in runs if (label := labels.of(run))}
 
     def share(mode: str) -> float:

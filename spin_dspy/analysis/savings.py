@@ -40,7 +40,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Kind:
+class SkippedKind:
     name: str
     skipped: int
     total: int
@@ -62,7 +62,7 @@ class Savings:
     tool_calls: Saving | None
     tokens: Saving | None
     seconds: Saving | None
-    kinds: list[Kind]
+    kinds: list[SkippedKind]
 
 
 def decide(spin: Spin, runs: Sequence[Run]) -> list[Cut]:
@@ -141,7 +141,7 @@ def _saving(
     return Saving(skipped, cost, total, (skipped - cost) / total, logged) if total else None
 
 
-def _kinds(cuts: Sequence[Cut]) -> list[Kind]:
+def _kinds(cuts: Sequence[Cut]) -> list[SkippedKind]:
     totals = Counter(_kind(step) for run, _ in cuts for step in run.steps)
     skipped: dict[str, list[Example]] = defaultdict(list)
     for run, decision in cuts:
@@ -150,7 +150,7 @@ def _kinds(cuts: Sequence[Cut]) -> list[Kind]:
             skipped[_kind(step)].append(Example(run.name, run.query, number, step.task, reason))
     commonest = sorted(skipped, key=lambda name: -len(skipped[name]))[:KINDS_SHOWN]
     return [
-        Kind(name, len(skipped[name]), totals[name], _of_different_queries(skipped[name]))
+        SkippedKind(name, len(skipped[name]), totals[name], _of_different_queries(skipped[name]))
         for name in commonest
     ]
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from spin_dspy.analysis.arms import Arms, ArmSummary, Comparison, compare, summarise
-from spin_dspy.analysis.failure_modes import MODES, Labels, ModeRates, mode_rates
+from spin_dspy.analysis.failure_modes import MODES, ModeLabels, ModeRates, mode_rates
 from spin_dspy.data.outcomes_writer import csv_text
 from spin_dspy.files import write_text
 
@@ -32,7 +32,7 @@ class Study:
 
 
 def make_study(
-    arms: Arms, baseline: str, empty_logs: Sequence[str] = (), labels: Labels | None = None
+    arms: Arms, baseline: str, empty_logs: Sequence[str] = (), labels: ModeLabels | None = None
 ) -> Study:
     arms = {baseline: arms[baseline], **arms}
     others = {

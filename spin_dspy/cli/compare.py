@@ -8,7 +8,7 @@ from spin_dspy.analysis.comparison_text import comparison_text, figure_text, hea
 from spin_dspy.cli.mlflow_ui import show_ui
 from spin_dspy.cli.output import print_json, print_table, say
 from spin_dspy.errors import InputError
-from spin_dspy.mlflow_store import LoggedRun, prompt_diff, read_comparison, read_compile
+from spin_dspy.mlflow_store import TrackedRun, prompt_diff, read_comparison, read_compile
 
 STAGES = ("validation", "test")
 
@@ -85,7 +85,7 @@ def _by_stage(metric: str) -> tuple[int, str]:
     return STAGES.index(stage) if stage in STAGES else len(STAGES), metric
 
 
-def print_variants(parent: LoggedRun, variants: list[LoggedRun]) -> None:
+def print_variants(parent: TrackedRun, variants: list[TrackedRun]) -> None:
     columns = variants or [parent]  # a compile of the gate alone has no variants
     names = sorted({name for column in columns for name in column.metrics}, key=_by_stage)
     titles = [f"{column.name} (chosen)" if column.chosen else column.name for column in columns]

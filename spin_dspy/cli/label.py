@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from spin_dspy.data.outcomes_writer import OutcomesWriter
     from spin_dspy.data.runs import Run
 
-Result = dict[str, Any]
+Summary = dict[str, Any]
 
 EMBEDDED_IS_UNFIT = (
     "warning: the embedded model is not fit to judge: on real runs it agrees with existing labels "
@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.outcomes = [*own, *arguments.outcomes, *filled]
     runs = with_evidence(runs_from(arguments))
 
-    result: Result = {"runs": len(runs)}
+    result: Summary = {"runs": len(runs)}
     if lm and output:
         for_a_person = _judge(runs, lm, output, arguments, result)
     else:
@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write_evidence(
-    runs: "list[Run]", output: "OutcomesWriter", dry_run: bool, result: Result
+    runs: "list[Run]", output: "OutcomesWriter", dry_run: bool, result: Summary
 ) -> None:
     from spin_dspy.optimizers.labelling import row_of
 
@@ -136,7 +136,7 @@ def _judge(
     lm: "dspy.LM",
     output: "OutcomesWriter",
     arguments: argparse.Namespace,
-    result: Result,
+    result: Summary,
 ) -> "list[Run]":
     """Do the judge's part, add its figures to `result`, and return the doubtful runs."""
     from spin_dspy.lm.small import is_small
@@ -179,7 +179,7 @@ def _judge(
     return doubtful
 
 
-def _show(result: Result) -> None:
+def _show(result: Summary) -> None:
     from spin_dspy.data.sheet import INSTRUCTIONS
 
     if usage := result.get("usage"):
@@ -207,7 +207,7 @@ def _show(result: Result) -> None:
     )
 
 
-def _show_agreement(measured: Result | None) -> None:
+def _show_agreement(measured: Summary | None) -> None:
     if measured is None:
         say("Agreement: there are no existing labels to compare with.")
         return

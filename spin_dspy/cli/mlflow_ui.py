@@ -14,7 +14,7 @@ from spin_dspy.errors import InputError
 from spin_dspy.mlflow_store import (
     MLFLOW_DEFAULTS,
     PAGE_ARTIFACT,
-    LoggedRun,
+    TrackedRun,
     server_address,
     tracking_uri,
 )
@@ -22,7 +22,7 @@ from spin_dspy.mlflow_store import (
 HOST = "127.0.0.1"
 
 
-def show_ui(run: LoggedRun, port: int) -> None:
+def show_ui(run: TrackedRun, port: int) -> None:
     """A tracking server has its own UI. For a local store, serve one until Ctrl-C."""
     # MLflow's own charts cannot show an interval or mark a winner, so a compile logs a page.
     page = f"/#/experiments/{run.experiment_id}/runs/{run.run_id}/artifacts/{PAGE_ARTIFACT}"

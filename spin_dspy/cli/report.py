@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from spin_dspy.analysis.arms import SHARES, Arms, ArmSummary, arms_of, choose_baseline
-from spin_dspy.analysis.failure_modes import MODES, Labels
+from spin_dspy.analysis.failure_modes import MODES, ModeLabels
 from spin_dspy.analysis.study import Study, as_json, make_study, save_tables
 from spin_dspy.cli.options import add_log_arguments, add_model_arguments, logs_from, model_from
 from spin_dspy.cli.output import note, percent, print_json, print_table
@@ -81,13 +81,13 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _labels(arguments: argparse.Namespace, arms: Arms) -> Labels | None:
+def _labels(arguments: argparse.Namespace, arms: Arms) -> ModeLabels | None:
     lm, path = model_from(arguments), arguments.failure_modes
     if not path:
         return None
     if not lm and not path.exists():
         raise InputError(f"{path}: no such file; add --lm MODEL to have a judge write it")
-    labels = Labels(path)
+    labels = ModeLabels(path)
     if lm:
         from spin_dspy.analysis.failure_labelling import label_failure_modes
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from spin_dspy.cli.options import add_model_arguments, at_least, model_from
 from spin_dspy.cli.output import note, print_json, print_table, say
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.data.context import as_context
 from spin_dspy.data.readers.journal import read_history
 from spin_dspy.errors import InputError
 from spin_dspy.execution.journal import JOURNALS, find_journal
-from spin_dspy.execution.records import LiveRecord, cut_to
+from spin_dspy.execution.records import LiveRecord
 from spin_dspy.execution.resuming import Happened
 from spin_dspy.execution.scheduler import Limits
 from spin_dspy.files import MEGABYTE, read_text
@@ -190,7 +191,7 @@ def _show_step(record: LiveRecord) -> None:
         "done": f"{record.tool}: {record.text}",
     }.get(record.state, record.error or "")
     # On one line, so that an output cannot pass for another step's.
-    line = " ".join(cut_to(detail, LINE_LENGTH).split())
+    line = " ".join(clip_with_note(detail, LINE_LENGTH).split())
     note(f"step {record.number}  {record.state:<7}  {line}")
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from spin_dspy.cli.options import add_log_arguments, at_least, runs_from
 from spin_dspy.cli.output import note, percent, print_json, print_table, say
+from spin_dspy.clipping import clip_middle
 
 if TYPE_CHECKING:
     from spin_dspy.analysis.savings import Savings
@@ -53,7 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show(found: "Savings", program: str) -> None:
-    from spin_dspy.data.run_text import clipped
 
     kind_of_runs = "synthetic runs" if found.synthetic else "runs"
     say(f"{found.shortened:,} of {found.runs:,} {kind_of_runs} would be shorter.")
@@ -84,11 +84,11 @@ def _show(found: "Savings", program: str) -> None:
     for kind in found.kinds:
         say(f"\n{kind.name}: {kind.skipped:,} of {kind.total:,}")
         for example in kind.examples:
-            say(f"  Query: {clipped(example.query, WIDTH)}")
-            say(f"    skips step {example.step}: {clipped(example.task, WIDTH)}")
+            say(f"  Query: {clip_middle(example.query, WIDTH)}")
+            say(f"    skips step {example.step}: {clip_middle(example.task, WIDTH)}")
     say()
     for reason, count in list(found.not_judged.items())[:REASONS_SHOWN]:
-        say(f"{count:,} runs were kept whole without being judged: {clipped(reason, WIDTH)}")
+        say(f"{count:,} runs were kept whole without being judged: {clip_middle(reason, WIDTH)}")
     if found.acting:
         say(f"{found.acting:,} runs were kept whole because a step that they need acts.")
     if found.runs > found.tool_loops:

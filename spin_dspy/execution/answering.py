@@ -9,6 +9,7 @@ from typing import Any
 
 import dspy
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.data.context import Context, as_context, with_context
 from spin_dspy.data.readers.journal import EndEvent, Header
 from spin_dspy.errors import InputError
@@ -20,7 +21,7 @@ from spin_dspy.execution.executor import (
     checked_always_run,
 )
 from spin_dspy.execution.journal import JOURNALS, Journal, new_journal, resumed_journal
-from spin_dspy.execution.records import LiveRecord, cut_to
+from spin_dspy.execution.records import LiveRecord
 from spin_dspy.execution.resuming import Confirm
 from spin_dspy.execution.scheduler import Limits, OnStep, Scheduler
 from spin_dspy.execution.steering import Steering, unmet_failures
@@ -181,7 +182,7 @@ def _step_tracer(run_span: Any) -> OnStep:
             )
         if record.state != "running":
             open_spans.pop(record.number).end(
-                outputs={"output": cut_to(record.text, MAX_TRACED), "error": record.error},
+                outputs={"output": clip_with_note(record.text, MAX_TRACED), "error": record.error},
                 attributes={"state": record.state, "tool": record.tool, "args": record.args},
                 status="ERROR" if record.state == "failed" else "OK",
             )

@@ -10,10 +10,11 @@ from collections.abc import Awaitable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import SpinError
 from spin_dspy.execution.actions import may_have_acted
-from spin_dspy.execution.records import LiveRecord, as_text, cut_to
+from spin_dspy.execution.records import LiveRecord, as_text
 from spin_dspy.execution.redaction import secrets_quoted_in, without_keys
 from spin_dspy.execution.tools import ToolCaller
 from spin_dspy.lm.waiting import in_background
@@ -93,7 +94,7 @@ class Attempt:
         if error is None:
             return record.changed(state="done", output=output)
         quoted = secrets_quoted_in(error)
-        error = cut_to(without_keys(error, quoted), MAX_ERROR)
+        error = clip_with_note(without_keys(error, quoted), MAX_ERROR)
         return record.changed(state="failed", output=without_keys(output, quoted), error=error)
 
     def _run(self, agent: Agent, query: str, inputs: Mapping[int, Any]) -> LiveRecord:

@@ -13,12 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.data.tool_errors import hidden_error
 from spin_dspy.errors import InputError, SpinError
 from spin_dspy.execution.attempt import BackgroundLoop
 from spin_dspy.execution.mcp_config import Server, read_servers
 from spin_dspy.execution.mcp_session import Json, Lost, NotDelivered, Session, cause_of
-from spin_dspy.execution.records import as_text, cut_to
+from spin_dspy.execution.records import as_text
 from spin_dspy.execution.tools import tool_agent
 from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
@@ -159,7 +160,7 @@ class _Connection:
         stated = next(filter(None, (hidden_error(part, bool(acts)) for part in parts)), None)
         if stated or result.get("isError"):
             raise SpinError(self._server.redact(stated or text or "the tool failed"))
-        return cut_to(self._server.hide_secrets(text), MAX_OUTPUT)
+        return clip_with_note(self._server.hide_secrets(text), MAX_OUTPUT)
 
     async def _send(self, tool: str, read_only: bool, args: Json) -> Json:
         """A call is sent again only if it cannot have arrived, or if its tool changes nothing."""

@@ -23,11 +23,11 @@ from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.errors import SpinError, first_fault
 from spin_dspy.execution.attempt import describe
 from spin_dspy.execution.mcp_config import Server
 from spin_dspy.execution.mcp_process import POLL_SECONDS, ServerProcess
-from spin_dspy.execution.records import cut_to
 from spin_dspy.files import MEGABYTE
 
 SDK_2 = hasattr(mcp, "Client")
@@ -155,7 +155,7 @@ class Session:
                 await self._process.stop()
             log.seek(0)
             if last_words := log.read(MEGABYTE).strip().rpartition("\n")[2]:
-                self._cause += f"; it said: {cut_to(self._server.redact(last_words), 300)}"
+                self._cause += f"; it said: {clip_with_note(self._server.redact(last_words), 300)}"
 
     async def _converse(self, incoming: Any, outgoing: Any, *_: object) -> None:
         sender, relayed = anyio.create_memory_object_stream[Any]()
@@ -323,7 +323,8 @@ class _HttpClient(httpx.AsyncClient):
             elif status >= 500:
                 code = _NO_REPLY
             else:
-                code, cause = types.INVALID_REQUEST, f"{cause} {cut_to(response.text, 1000)}"
+                code = types.INVALID_REQUEST
+                cause += f" {clip_with_note(response.text, 1000)}"
         reply = {"jsonrpc": "2.0", "id": message["id"], "error": {"code": code, "message": cause}}
         return httpx.Response(200, json=reply, request=request)
 

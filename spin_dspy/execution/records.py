@@ -37,12 +37,6 @@ def as_text(value: Any) -> str:
         return repr(value)
 
 
-def cut_to(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[:limit]} [cut: {len(text):,} characters in all]"
-
-
 class LiveRecord(StepRecord):
     """`output` is the object that the agent returned. `error` also says why it was skipped."""
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.errors import SpinError
-from spin_dspy.execution.records import as_text, cut_to
+from spin_dspy.execution.records import as_text
 from spin_dspy.execution.redaction import without_keys
 from spin_dspy.lm.tool import Tool
 from spin_dspy.plan.agents import Agent
@@ -69,7 +70,7 @@ def tool_agent(name: str, description: str | None, tools: Sequence[Tool]) -> Age
     caller = ToolCaller(tools)
     return Agent(
         name,
-        cut_to(" ".join((description or "").split()), MAX_DESCRIPTION),
+        clip_with_note(" ".join((description or "").split()), MAX_DESCRIPTION),
         caller,
         side_effects=any(tool.acts is not False for tool in tools),
         tools=caller.schemas(),

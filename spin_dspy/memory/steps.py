@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from spin_dspy.data.prefixes import clip
+from spin_dspy.clipping import clip
 from spin_dspy.data.runs import Run, Status, StepRecord
 
 OUTCOME_CHARACTERS = 200

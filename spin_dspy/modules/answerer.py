@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import dspy
 
+from spin_dspy.clipping import clip_with_note
 from spin_dspy.data.runs import StepRecord
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.small import is_small
@@ -83,14 +84,13 @@ def _quotation(useful: Sequence[StepRecord], unmet: Sequence[StepRecord]) -> tup
     first_step: dict[str, int] = {}
     for record in useful:
         first_step.setdefault((record.output or "").strip(), record.number)
-    lines = [f"{_shortened(text)} [step {number}]" for text, number in first_step.items()]
+    lines = [
+        f"{clip_with_note(text, QUOTE_LENGTH)} [step {number}]"
+        for text, number in first_step.items()
+    ]
     misses = [looks_like_a_miss(record) for record in useful]
     if lines and not unmet and not any(misses):
         return "\n".join(lines), list(first_step.values())
     causes = [f"Step {record.number} failed: {record.error}" for record in unmet]
     heading = NO_ANSWER if all(misses) else NO_WHOLE_ANSWER
     return "\n".join([heading, *causes, *lines]), []
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= QUOTE_LENGTH else f"{text[:QUOTE_LENGTH]}..."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from spin_dspy.data.prefixes import clip
+from spin_dspy.clipping import clip
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.embeddings import embed
 from spin_dspy.lm.small import prompt_characters

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import dspy
 import numpy as np
 
+from spin_dspy.clipping import clip
 from spin_dspy.data.context import with_context
-from spin_dspy.data.prefixes import NO_STEPS, clip, prefix_fields
+from spin_dspy.data.prefixes import NO_STEPS, prefix_fields
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.confidence import LOGPROB_OPTIONS, NoLogprobs, probability_of, stated_probability
 from spin_dspy.lm.embeddings import embed

@@ -8,9 +8,10 @@ from typing import Any, Literal
 import dspy
 from pydantic import conlist
 
+from spin_dspy.clipping import clip_middle
 from spin_dspy.data.context import with_context
 from spin_dspy.data.prefixes import as_planned
-from spin_dspy.data.run_text import clipped, outputs_text, tasks_text
+from spin_dspy.data.run_text import outputs_text, tasks_text
 from spin_dspy.data.runs import Label, Run, StepRecord
 from spin_dspy.lm.exchange import BadReply
 from spin_dspy.lm.small import is_small, prompt_characters
@@ -31,7 +32,7 @@ JUDGED = tuple(ScoreRun.output_fields)
 # Characters for `OutputReader`, which a slow local model must read before a call times out.
 TASK_SHOWN, OUTPUT_SHOWN, ANSWER_SHOWN = 160, 240, 400
 
-Call = tuple[dspy.Predict, dict[str, str]]  # a predictor, and its inputs
+Inquiry = tuple[dspy.Predict, dict[str, str]]  # a predictor, and its inputs
 
 
 def room_for(lm: dspy.BaseLM) -> int:
@@ -52,13 +53,13 @@ class OutputReader(dspy.Module):
         needed, needless = set(reply.needed), set(reply.needless)
         return dspy.Prediction(needed=needed - needless, needless=needless - needed)
 
-    def call(self, run: Run) -> Call:
+    def call(self, run: Run) -> Inquiry:
         return self.settle, {
             "query": with_context(run.query, run.context),
-            "expected": clipped(run.expected or "not given", ANSWER_SHOWN),
+            "expected": clip_middle(run.expected or "not given", ANSWER_SHOWN),
             "tasks": tasks_text(run, TASK_SHOWN * len(run.steps)),
             "outputs": outputs_text(run, OUTPUT_SHOWN * len(run.steps)),
-            "answer": clipped(run.answer or "not logged", ANSWER_SHOWN),
+            "answer": clip_middle(run.answer or "not logged", ANSWER_SHOWN),
             "undecided": ", ".join(map(str, sorted(run.unscored))),
         }
 
@@ -90,14 +91,14 @@ class Judge(dspy.Module):
         rationale = " ".join(reply.rationale for reply in replies).strip()
         return dspy.Prediction(label=label.for_plan(run.steps), rationale=rationale)
 
-    def calls(self, run: Run, lm: dspy.BaseLM) -> list[Call]:
+    def calls(self, run: Run, lm: dspy.BaseLM) -> list[Inquiry]:
         room, query = room_for(lm), with_context(run.query, run.context)
         plan = {"query": query, "steps": list_steps(as_planned(run.steps))}
         calls = [(self.find_goals, plan)]
         if run.executed:
             evidence = {
                 "query": query,
-                "expected": clipped(run.expected or "not given: go by the query", room // 2),
+                "expected": clip_middle(run.expected or "not given: go by the query", room // 2),
                 "tasks": tasks_text(run, room // 2),
                 "outputs": outputs_text(run, room),
             }
@@ -140,7 +141,7 @@ class FailureJudge(dspy.Module):
             step.model_copy(update={"task": f"[{step.agent}] {step.task}"}) for step in run.steps
         ]
         reply = self.find(
-            query=clipped(run.query, room // 2),
+            query=clip_middle(run.query, room // 2),
             tasks=tasks_text(replace(run, steps=steps), room // 2),
             outputs=outputs_text(run, room),
             config={"needed_fields": ["modes"]},

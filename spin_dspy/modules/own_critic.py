@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import dspy
 
+from spin_dspy.clipping import clip
 from spin_dspy.data.context import with_context
-from spin_dspy.data.prefixes import as_planned, clip
+from spin_dspy.data.prefixes import as_planned
 from spin_dspy.errors import ModelError, SpinError
 from spin_dspy.lm.exchange import without_secrets
 from spin_dspy.modules.critic import NO_VERDICT, Critic

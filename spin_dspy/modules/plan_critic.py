@@ -10,8 +10,9 @@ from typing import Any
 import dspy
 from pydantic import TypeAdapter, ValidationError
 
+from spin_dspy.clipping import clip
 from spin_dspy.data.context import with_context
-from spin_dspy.data.prefixes import NO_STEPS, as_planned, clip
+from spin_dspy.data.prefixes import NO_STEPS, as_planned
 from spin_dspy.errors import ModelError
 from spin_dspy.lm.confidence import LOGPROB_OPTIONS, NoLogprobs, probability_of
 from spin_dspy.lm.exchange import BadReply

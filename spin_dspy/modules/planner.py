@@ -4,7 +4,8 @@ import re
 
 import dspy
 
-from spin_dspy.data.prefixes import QUERY_CHARACTERS, clip
+from spin_dspy.clipping import clip
+from spin_dspy.data.prefixes import QUERY_CHARACTERS
 from spin_dspy.lm.small import is_small, plan_pattern
 from spin_dspy.modules.catalogue import describe
 from spin_dspy.modules.prompted import Demo, Prompted

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import dspy
 
+from spin_dspy.clipping import clip
 from spin_dspy.data.context import with_context
-from spin_dspy.data.prefixes import clip, prefix_fields
+from spin_dspy.data.prefixes import prefix_fields
 from spin_dspy.memory.store import LoggedStep, Memory
 from spin_dspy.modules.prompted import Prompted
 from spin_dspy.modules.settings import Settings

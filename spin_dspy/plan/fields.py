@@ -15,7 +15,7 @@ from typing import Any, Literal
 import json5
 
 from spin_dspy.plan.problems import Problem
-from spin_dspy.plan.references import LABEL, LONGEST_RANGE, Label, as_label, mentioned_steps
+from spin_dspy.plan.references import LABEL, LONGEST_RANGE, StepLabel, as_label, mentioned_steps
 from spin_dspy.plan.steps import NO_TOOL, Change, Dialect, JsonLayout
 
 FieldName = Literal["number", "task", "agent", "tool", "args", "depends_on", "expected_output"]
@@ -102,7 +102,7 @@ class Field:
 class WrittenStep:
     """`label` is the number that the task was given."""
 
-    label: Label | None
+    label: StepLabel | None
     task: Field
     fields: dict[FieldName, Field] = field(default_factory=dict)
     extras: dict[str, Field] = field(default_factory=dict)  # by key: what no field of ours holds
@@ -121,7 +121,7 @@ class WrittenStep:
         name = " ".join(self.text("agent").strip("*`").split())
         return "" if len(name) <= LONGEST_NAME and _NO_AGENT.fullmatch(name) else name
 
-    def needs(self) -> list[Label] | None:
+    def needs(self) -> list[StepLabel] | None:
         """The steps that it lists, or None where the field names no step and does not say none."""
         given = self.value("depends_on")
         return read_dependencies(self.text("depends_on")) if given is None else list(given)
@@ -181,7 +181,7 @@ class Copy:
         if self.lists_needs:
             return
         are_unique = len({step.label for step in self.steps}) == len(self.steps)
-        before: list[Label | None] = []
+        before: list[StepLabel | None] = []
         for position, step in enumerate(self.steps, 1):
             step.label = step.label if are_unique else position
             step.fields["depends_on"] = Field("", None, before)
@@ -227,7 +227,7 @@ def names_needs(key: str) -> bool:
     return bool(re.search(_NAMES_NEEDS, plain(key))) and may_list_needs(key)
 
 
-def read_dependencies(text: str) -> list[Label] | None:
+def read_dependencies(text: str) -> list[StepLabel] | None:
     """The steps in a dependency field, or None where it names no step and does not say none."""
     stated = _spelt_out(text)
     core = _REMARK.sub(" ", stated)
@@ -248,7 +248,7 @@ def only_names_steps(text: str) -> bool:
     return bool(count) and not _FILLER.sub("", rest)
 
 
-def says_more(text: str, labels: list[Label]) -> bool:
+def says_more(text: str, labels: list[StepLabel]) -> bool:
     """Whether a dependency field may mean other steps than the `labels` that were read from it."""
     stated = _spelt_out(text)
     core = _REMARK.sub(" ", stated)

@@ -24,7 +24,7 @@ class Problem:
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Validation:
     """The validator's verdict."""
 
     problems: list[Problem] = field(default_factory=list)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-Label = int | str  # the number that a planner gave a step: 2, "2a" or "2.1"
+StepLabel = int | str  # the number that a planner gave a step: 2, "2a" or "2.1"
 
 
 class Kind(Enum):
@@ -28,7 +28,7 @@ class Reference:
 
     kind: Kind
     token: str
-    labels: list[Label]
+    labels: list[StepLabel]
     span: tuple[int, int]
 
     @property
@@ -86,11 +86,11 @@ _PREVIOUS = re.compile(
 )
 
 
-def as_label(text: str) -> Label:
+def as_label(text: str) -> StepLabel:
     return int(text) if text.isdigit() else text.lower()
 
 
-def label_order(label: Label) -> tuple[int, int, str]:
+def label_order(label: StepLabel) -> tuple[int, int, str]:
     """A key that sorts 2 before "2a", "2b" and 10."""
     number, rest = re.split(r"(?<=\d)(?!\d)", str(label), maxsplit=1)
     return int(number), len(rest), rest
@@ -101,13 +101,13 @@ def references(value: Any, query: str = "") -> list[Reference]:
     return [found for key, text in _texts(value) for found in _references(text, key, query)]
 
 
-def mentioned_steps(value: Any, query: str = "") -> list[Label]:
+def mentioned_steps(value: Any, query: str = "") -> list[StepLabel]:
     """The steps that a text or arguments may name, in order."""
     found = references(value, query)
     return [label for each in found if each.kind is not Kind.LITERAL for label in each.labels]
 
 
-def placeholders(value: Any, query: str = "") -> list[Label]:
+def placeholders(value: Any, query: str = "") -> list[StepLabel]:
     """The steps that a text or arguments cannot be understood without."""
     found = references(value, query)
     return [label for each in found if each.kind is Kind.PLACEHOLDER for label in each.labels]
@@ -212,8 +212,8 @@ def _holds(query: str, token: str) -> bool:
     return bool(query and re.search(rf"{re.escape(token)}(?![0-9])", query, re.IGNORECASE))
 
 
-def _labels(numbers: str) -> list[Label]:
-    found: list[Label] = []
+def _labels(numbers: str) -> list[StepLabel]:
+    found: list[StepLabel] = []
     for first, last in _LABELS.findall(numbers):
         if first.isdigit() and last and 0 < int(last) - int(first) <= LONGEST_RANGE:
             found += range(int(first), int(last) + 1)

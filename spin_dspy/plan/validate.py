@@ -7,11 +7,11 @@ from spin_dspy.plan.fields import REFERENCE, WrittenStep
 from spin_dspy.plan.mend.tools import tool_problems
 from spin_dspy.plan.parse import is_json, plain_lines, read_reply, split_header
 from spin_dspy.plan.parse.lines import STRICT_NAMES, StrictField, strict_fields
-from spin_dspy.plan.problems import Problem, Report, quoted, size_problems
+from spin_dspy.plan.problems import Problem, Validation, quoted, size_problems
 from spin_dspy.plan.steps import NO_TOOL
 
 
-def validate(text: str, agents: Agents | None = None) -> Report:
+def validate(text: str, agents: Agents | None = None) -> Validation:
     """Check a plan as it stands, and mend nothing.
 
     A field is a line such as "#Task3: text", and other lines are ignored. The codes are:
@@ -32,14 +32,14 @@ def validate(text: str, agents: Agents | None = None) -> Report:
     allowed = {agent.name: agent for agent in as_agents(agents)}
     text = text or ""  # A provider gives None for a reply with no content.
     if too_large := size_problems(text):
-        return Report(too_large)
+        return Validation(too_large)
     fields = strict_fields(plain_lines(text))
     in_json = is_json(split_header(text)[1]) and not fields["Task"]
     has_tools = "#Tool" in text or any(agent.tools for agent in allowed.values())
     reply = read_reply(text if in_json or has_tools else "")
     if in_json:
         if faults := reply.problems or [copy.syntax for copy in reply.copies if copy.syntax]:
-            return Report(faults)
+            return Validation(faults)
         fields = _json_fields(reply.steps)
     # A step that calls no tool needs no agent.
     nobodys = {step.label for step in reply.steps if step.tool() == NO_TOOL and not step.agent()}
@@ -50,7 +50,7 @@ def validate(text: str, agents: Agents | None = None) -> Report:
         for position, step in enumerate(reply.steps, 1):
             if (agent := allowed.get(step.text("agent"))) and agent.tools:
                 problems += tool_problems(step, position, agent)
-    return Report(sorted(problems, key=lambda problem: problem.line or 0))
+    return Validation(sorted(problems, key=lambda problem: problem.line or 0))
 
 
 def _json_fields(steps: Sequence[WrittenStep]) -> dict[str, list[StrictField]]:

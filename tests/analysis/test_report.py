@@ -7,7 +7,7 @@ import pytest
 from spin_dspy import InputError, ModelError
 from spin_dspy.analysis.arms import arms_of
 from spin_dspy.analysis.failure_labelling import label_failure_modes
-from spin_dspy.analysis.failure_modes import Labels
+from spin_dspy.analysis.failure_modes import ModeLabels
 from spin_dspy.cli.main import main
 from spin_dspy.data.logs import read_logs
 from support.logs import saved_run
@@ -143,8 +143,8 @@ def test_labels_resume_and_then_rebuild_everything_with_no_model(logs, capsys):
         return judge(inputs, names)
 
     with pytest.raises(KeyboardInterrupt):
-        label_failure_modes(arms, Labels(path), scripted(fails_at_the_third))
-    label_failure_modes(arms, Labels(path), scripted(fails_at_the_third))
+        label_failure_modes(arms, ModeLabels(path), scripted(fails_at_the_third))
+    label_failure_modes(arms, ModeLabels(path), scripted(fails_at_the_third))
     assert len(calls) == 6 + 1
 
     options = [logs, "--baseline", "whole", "--failure-modes", str(path)]
@@ -159,7 +159,7 @@ def test_labels_resume_and_then_rebuild_everything_with_no_model(logs, capsys):
 def test_a_judge_that_makes_no_sense_labels_nothing(logs):
     lm = scripted(lambda *_: {"rationale": "", "modes": ["9.9"]})
     with pytest.raises(ModelError):
-        label_failure_modes(arms_of(read_logs(logs).runs), Labels(Path("modes.jsonl")), lm)
+        label_failure_modes(arms_of(read_logs(logs).runs), ModeLabels(Path("modes.jsonl")), lm)
     assert not Path("modes.jsonl").exists()
 
 
@@ -167,7 +167,7 @@ def test_a_judge_that_makes_no_sense_labels_nothing(logs):
 def test_a_foreign_labels_file_is_refused(line, cause):
     Path("modes.jsonl").write_text(line)
     with pytest.raises(InputError, match=cause):
-        Labels(Path("modes.jsonl"))
+        ModeLabels(Path("modes.jsonl"))
 
 
 @pytest.mark.parametrize("option", ["--baseline=absent", "--failure-modes=absent", "--lm=embedded"])

@@ -20,7 +20,7 @@ from spin_dspy.plan.parse import Reply, cues, is_json, plain_lines, read_reply, 
 from spin_dspy.plan.parse.lines import strict_fields
 from spin_dspy.plan.problems import InvalidPlan, Problem, quoted
 from spin_dspy.plan.references import (
-    Label,
+    StepLabel,
     counted_from_zero,
     label_order,
     mentioned_steps,
@@ -128,7 +128,7 @@ def in_order(copy: Copy) -> list[int]:
     is_sorted = list(indexes) == sorted(indexes, key=label_order)
     if len(indexes) < len(copy.steps) or (is_sorted and not copy.named):
         return as_written
-    graph: nx.DiGraph[Label] = nx.DiGraph()
+    graph: nx.DiGraph[StepLabel] = nx.DiGraph()
     graph.add_nodes_from(indexes)
     for label, index in indexes.items():
         step = copy.steps[index]
@@ -164,7 +164,7 @@ class _Mender:
         self.written = written = [copy.steps[index] for index in in_order(copy)]
         self.listed = [step.needs() for step in written]
         all_alike = len(written) > 1 and len({step.label for step in written}) == 1
-        self.positions: dict[Label, list[int]] = defaultdict(list)  # of the steps with each label
+        self.positions: dict[StepLabel, list[int]] = defaultdict(list)
         for position, step in enumerate(written, 1):
             label = position if step.label is None or all_alike else step.label
             self.positions[label].append(position)
@@ -300,7 +300,7 @@ class _Mender:
                 message = f"step {position} uses the output numbered {number}; list its step"
                 self.findings.problem("DEPENDENCY_AMBIGUOUS", message, step.line("args"))
 
-    def _fault(self, label: Label, position: int) -> tuple[str, str] | None:
+    def _fault(self, label: StepLabel, position: int) -> tuple[str, str] | None:
         """The code and the cause, if a label does not name exactly one step before `position`."""
         if not (found := self.positions.get(label)):
             return "DEPENDENCY_OUT_OF_RANGE", "and there is no such step"

@@ -22,7 +22,7 @@ from spin_dspy.plan.fields import (
 )
 from spin_dspy.plan.parse.cues import NEXT_TURN, WITHDRAWAL
 from spin_dspy.plan.problems import Problem
-from spin_dspy.plan.references import LABEL, Label, as_label, mentioned_steps
+from spin_dspy.plan.references import LABEL, StepLabel, as_label, mentioned_steps
 
 STRICT_NAMES = ("Task", "Agent", "Dependency", "ExpectedOutput")
 _STRICT = re.compile(r"#(Task|Agent|Server|Dependency|ExpectedOutput)([0-9]{1,99}): (.+)")
@@ -61,7 +61,7 @@ class _Entry:
     """A field where it stands in the text. `name` is None where its `key` is none of ours."""
 
     name: FieldName | None
-    label: Label | None  # the number that the field itself was given
+    label: StepLabel | None  # the number that the field itself was given
     parts: list[str]  # its text, line by line
     line: int = 0
     key: str = ""
@@ -276,7 +276,7 @@ def _goes_on(above: _Entry, line: str) -> bool:
 def _by_copy(entries: list[_Entry]) -> list[list[_Entry]]:
     """Split the fields where the plan starts again. A wrong number alone starts no copy."""
     groups: list[list[_Entry]] = [[]]
-    tasks: dict[Label | str, _Entry] = {}  # of the latest copy, by number or else by text
+    tasks: dict[StepLabel | str, _Entry] = {}  # of the latest copy, by number or else by text
     starts = [n for n, entry in enumerate(entries) if entry.prose or n == 0]
     for start, end in pairwise([*starts, len(entries)]):
         block = entries[start:end]
@@ -299,7 +299,7 @@ def _by_copy(entries: list[_Entry]) -> list[list[_Entry]]:
     return groups
 
 
-def _is_first_again(task: _Entry, tasks: dict[Label | str, _Entry]) -> bool:
+def _is_first_again(task: _Entry, tasks: dict[StepLabel | str, _Entry]) -> bool:
     if task.label not in tasks:
         return False
     first = next(iter(tasks.values()))
@@ -308,7 +308,7 @@ def _is_first_again(task: _Entry, tasks: dict[Label | str, _Entry]) -> bool:
     return task.label in (first.label, 1) and not is_a_next_step
 
 
-def _id(task: _Entry) -> Label | str:
+def _id(task: _Entry) -> StepLabel | str:
     return task.text if task.label is None else task.label
 
 
@@ -379,7 +379,7 @@ def _add(entry: _Entry, step: WrittenStep, copy: Copy, is_apart: bool = False) -
         findings.problem(_GIVEN_TWICE.get(name, "COUNTS_MISMATCH"), message, step.line(name))
 
 
-def _unreadable_step(label: Label | None, line: int, copy: Copy) -> None:
+def _unreadable_step(label: StepLabel | None, line: int, copy: Copy) -> None:
     form = f"a line that starts with '#Task{label or ''}: ' and fields under it"
     which = "a step" if label is None else f"step {label}"
     copy.findings.problem("COUNTS_MISMATCH", f"{which} is not written as {form}", line)

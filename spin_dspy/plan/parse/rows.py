@@ -23,7 +23,7 @@ from spin_dspy.plan.fields import (
     read_dependencies,
     says_more,
 )
-from spin_dspy.plan.references import LABEL, Label, as_label, map_texts
+from spin_dspy.plan.references import LABEL, StepLabel, as_label, map_texts
 from spin_dspy.plan.steps import JsonLayout
 
 Row = Mapping[str, Any]
@@ -67,12 +67,12 @@ def read_rows(rows: Sequence[Any], lines: Sequence[int | None] = ()) -> Copy:
 
 
 class _RowReader:
-    def __init__(self, rows: Sequence[Row], labels: Sequence[Label]) -> None:
+    def __init__(self, rows: Sequence[Row], labels: Sequence[StepLabel]) -> None:
         self.copy, self.labels = Copy(in_rows=True), set(labels)
         self.keys: dict[Any, str] = {}  # the rows' own name for each field
         self.has_usual_key = any("depends_on" in keys_of(row) for row in rows)
         # What else a step may be called. None marks a name that two steps have.
-        self.names: dict[str, Label | None] = {}
+        self.names: dict[str, StepLabel | None] = {}
         self.ids: set[str] = set()  # those of the names that are not a whole task
         for row, label in zip(rows, labels, strict=True):
             ids = [id_of(row), *(row[key] for key in row if plain(key) in _NAMING_KEYS)]
@@ -84,7 +84,7 @@ class _RowReader:
                     self.names[spelt] = label if self.names.get(spelt, label) == label else None
             self.ids.update(plain(id_) for id_ in ids if id_ is not None)
 
-    def step(self, row: Row, label: Label, line: int | None) -> WrittenStep:
+    def step(self, row: Row, label: StepLabel, line: int | None) -> WrittenStep:
         keys = keys_of(row)
 
         def read(key: str) -> Field:
@@ -126,7 +126,7 @@ class _RowReader:
         is_data = plain(key) == "input" and str(value).isdigit()
         return may_list_needs(key) and not is_data and bool(self._steps_in(value))
 
-    def _may_shape_the_plan(self, key: str, value: Any, label: Label) -> bool:
+    def _may_shape_the_plan(self, key: str, value: Any, label: StepLabel) -> bool:
         """Whether a key that is not read holds steps, a second id, or links between steps."""
         if isinstance(value, list) and any("agent" in keys_of(item) for item in value):
             return True
@@ -143,7 +143,7 @@ class _RowReader:
         others = set(self._steps_in(value)) - {label}
         return bool(others) and others <= self.labels
 
-    def _steps_in(self, value: Any) -> list[Label]:
+    def _steps_in(self, value: Any) -> list[StepLabel]:
         """The steps in a value that holds nothing else."""
         entries = _entries(value)
         if all(self._label(entry) is not None or only_names_steps(str(entry)) for entry in entries):
@@ -152,7 +152,7 @@ class _RowReader:
 
     def _dependencies(self, entries: Sequence[Any], line: int | None) -> Field:
         """An entry that cannot be read is given alone, as text, for the refusal to quote."""
-        labels: list[Label] = []
+        labels: list[StepLabel] = []
         for entry in entries:
             label = self._label(entry)
             named = read_dependencies(str(entry)) if label is None else [label]
@@ -161,12 +161,12 @@ class _RowReader:
             labels += named
         return Field(", ".join(map(str, entries)), line, list(dict.fromkeys(labels)))
 
-    def _label(self, entry: Any) -> Label | None:
+    def _label(self, entry: Any) -> StepLabel | None:
         """The step that has this number or this name."""
         text = str(entry)
         return as_label(text) if _LABEL.fullmatch(text) else self.names.get(plain(text))
 
-    def _numbered(self, text: str, label: Label) -> str:
+    def _numbered(self, text: str, label: StepLabel) -> str:
         """Turn `{{fetch.output}}` and `$fetch` into placeholders that outlive the name."""
 
         def replace(match: re.Match[str]) -> str:
