@@ -3,6 +3,7 @@
 import base64
 import re
 from dataclasses import replace
+from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -29,6 +30,7 @@ def default_options(lm: dspy.BaseLM) -> dict[str, Any]:
     return options
 
 
+@cache  # DSPy searches its whole catalogue for a name that it does not know
 def _takes_a_temperature(name: str) -> bool:
     provider, _, model = name.partition("/")
     catalogue = model_metadata.model_info(provider, model)
