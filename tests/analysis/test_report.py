@@ -127,6 +127,7 @@ def test_labels_with_no_answered_at_do_not_count_as_unanswered(logs, capsys):
     assert list(other["against_baseline"]["paired"]) == ["steps", "covered"]
 
 
+@pytest.mark.slow
 def test_labels_resume_and_then_rebuild_everything_with_no_model(logs, capsys):
     arms, path, calls = arms_of(read_logs(logs).runs), Path("modes.jsonl"), []
 

@@ -98,6 +98,7 @@ def test_the_table_agrees_with_really_calling_the_program(pure):
     assert_agrees_with_calls(pure[0])
 
 
+@pytest.mark.slow
 def test_the_critic_is_asked_about_each_plan_once_and_no_output_is_saved_unless_it_helps():
     asked = []
 

@@ -207,6 +207,7 @@ def test_the_report_has_two_tables_and_stars_the_winner_of_each(with_oracle):
     )
 
 
+@pytest.mark.slow
 def test_a_critic_that_looks_better_than_the_winner_is_told_why_it_lost():
     text = str(compiled(critics={"erring": Oracle(errs=15)}).report)
     why = r"lost a needed step in [\d.]+% of \d+ calibration plans, above your 2%"

@@ -44,6 +44,7 @@ def resume(journal, seen, side_effects=True, **options):
     return execute(PLAN, agents, journals="journals", resume=journal.stem, **options)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_past_a_torn_line_without_repeating_a_step(killed):
     with killed.open("a") as file:
         file.write('{"event": "step", "number": 2, "sta')
@@ -64,6 +65,7 @@ def test_a_side_effect_in_flight_is_not_repeated_unasked(killed):
     assert not seen
 
 
+@pytest.mark.slow
 def test_a_side_effect_in_flight_is_repeated_once_confirmed(killed):
     killed.write_text(killed.read_text().rstrip())  # as an editor may save it
     assert states(resume(killed, [], confirm=lambda step: step.number == 2)) == ["done"] * 3

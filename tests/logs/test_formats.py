@@ -123,6 +123,7 @@ def test_a_journal_is_a_log():
     assert (run.query, [step.output for step in run.steps]) == (QUERY, ["81 C"] * 3)
 
 
+@pytest.mark.slow
 def test_tables_give_the_same_runs_as_json_lines():
     from datasets import Dataset, DatasetDict
 

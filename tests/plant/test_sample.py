@@ -21,6 +21,7 @@ def overlap(first, second):
     return len(first & second) / len(first | second)
 
 
+@pytest.mark.slow
 def test_the_committed_sample_is_what_a_rebuild_gives():
     same = SAMPLE.read_text(encoding="utf-8") == sample_text()
     assert same, "run: python benchmarks/rebuild_data.py"

@@ -34,6 +34,7 @@ def test_no_scenario_or_sealed_query_is_in_two_parts(shared):
     assert plans[2] and not plans[0] & plans[2]
 
 
+@pytest.mark.slow
 def test_a_varied_plan_stays_a_dag_whose_needed_steps_hold_their_dependencies():
     cases = read_cases(None, "development")
     vary = Variations(cases, Random(0))
