@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 from scipy.special import expit, logit
 
+from spin_dspy.lm.identity import ModelIdentity
 from spin_dspy.modules.critic import YES_AT_MOST
 from spin_dspy.modules.prompted import PromptState
 from spin_dspy.policy import Decider, Policy, uncalibrated_policies
@@ -40,6 +41,10 @@ class Rule2(BaseModel):
     version1: Rule1 | None = None  # of a version 1 program that was saved again
 
 
+class Origin2(BaseModel):
+    model: ModelIdentity | None = None
+
+
 def from_version_1(state: State) -> State:
     return {**state, "version": 2, "rule": {"version1": state.get("rule")}}
 
@@ -60,10 +65,11 @@ def from_version_2(state: State) -> State:
         policies = [_prefix_critic_of(rule.version1)]
     else:
         policies = _policies_of(rule, bool(gate))
-    critic = state.get("critic")
+    critic, model = state.get("critic"), Origin2.model_validate(state.get("origin")).model
     if state.get("plan_critic") and isinstance(critic, dict):
         critic = _with_verdicts(PromptState.model_validate(critic))
-        # They were calibrated on a critic that listed goals.
+    if state.get("plan_critic") or (model and model.api_base):
+        # They were calibrated on a critic that listed goals, or that a server held to no schema.
         policies = [p.model_copy(update={"risk": None}) if p.asks_critic else p for p in policies]
     return {**state, "version": 3, "gate": gate, "policies": policies, "critic": critic}
 

@@ -32,6 +32,7 @@ class SpinAdapter(dspy.Adapter):
     A predictor's config may list `needed_fields`. A model with a grammar then writes only those,
     which is several times quicker, and the other outputs take their defaults. It may also give
     `field_schemas`, which say more than the signature can, such as "a verdict for each of 4 steps".
+    A server that can enforce a schema is then held to it from the first try.
     """
 
     def __init__(self, chosen: dspy.Adapter | None = None) -> None:
@@ -88,22 +89,22 @@ class SpinAdapter(dspy.Adapter):
         options, outputs = dict(config), signature.output_fields
         needed = options.pop("needed_fields", None) or outputs
         exact = options.pop("field_schemas", {})
+        names = [name for name in outputs if name in needed or outputs[name].is_required()]
         if self.chosen:
             yield self.chosen, options
         if is_small(lm):
-            names = [name for name in outputs if name in needed or outputs[name].is_required()]
             yield CompactAdapter(), options | _held_to(reply_schema(signature, names), exact)
             return
         held: Values = {}
         if settings_of(lm).get("api_base") and not self.chosen:
             # vLLM, llama.cpp and Ollama can enforce a schema, but DSPy does not know that they can.
-            held = _held_to(fields_schema(signature, list(outputs)), exact)
+            held = _held_to(fields_schema(signature, names if exact else list(outputs)), exact)
         first, second = (held, {}) if exact else ({}, held)
         if not self.chosen:
             # XML would turn the numbers and lists in tool arguments into text.
             free_form = any("dict" in str(field.annotation) for field in outputs.values())
             xml = dspy.XMLAdapter(use_json_adapter_fallback=False)
-            yield dspy.JSONAdapter() if free_form else xml, options | first
+            yield dspy.JSONAdapter() if free_form or first else xml, options | first
         if lm.cut_off_at:
             options |= token_limit(lm.model, 2 * lm.cut_off_at)
         yield self.chosen or dspy.JSONAdapter(), options | second

@@ -126,6 +126,7 @@ class Critic(Prompted):
             needed += ["status", "rationale"]
         config = {
             "needed_fields": [name for name in self.predictor.signature.fields if name in needed],
+            "field_schemas": {"can_answer_now": {"type": "boolean"}},  # left free, it may be "Yes"
             **(LOGPROB_OPTIONS if self.logprobs else {}),
         }
         reply = self.predict(demos=self.demos_for(inputs, scenario), config=config, **inputs)

@@ -18,6 +18,8 @@ from spin_dspy.lm.exchange import BadReply, without_secrets
 from spin_dspy.lm.identity import ModelIdentity, ModelSource
 from spin_dspy.lm.models import choose_model, using
 from spin_dspy.lm.usage import metered
+from spin_dspy.modules.critic import Critic
+from support.critics import answering
 from support.loopback import logprobs_of, model_server
 
 NO = "<enough>False</enough>"
@@ -371,3 +373,15 @@ def test_the_command_line_reads_options_as_json_or_text(tmp_path):
     (body,) = server.requests
     del body["model"], body["messages"]
     assert body == {"top_k": 5, "reasoning_effort": "none", "echo": False, "stop": ["x"]}
+
+
+@pytest.mark.parametrize("brief", [True, False])
+def test_a_server_holds_the_prefix_critic_to_its_fields_from_the_first_try(brief):
+    with model_server(answering(lambda inputs: True)) as server:
+        with using(choose_model("own", server.url)):
+            critic = Critic(paper=True, logprobs=True, brief=brief)
+            assert critic("How hot is it?", "1. Read the heat", "2. Plot it").accepts
+        [request] = server.requests
+    fields = request["response_format"]["json_schema"]["schema"]["properties"]
+    assert fields["can_answer_now"] == {"type": "boolean"}
+    assert ("rationale" in fields) is not brief

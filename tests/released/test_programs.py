@@ -110,6 +110,15 @@ def test_a_program_with_no_gate_keeps_its_risk_and_gives_no_warning(name, caplog
     assert not caplog.text
 
 
+def test_a_prefix_critic_that_was_calibrated_on_a_servers_free_text_promises_no_risk():
+    path = program_file("v1/no-gate")
+    state = json.loads(path.read_text())
+    state["origin"]["model"] = {"name": "hosted_vllm/own", "api_base": "http://127.0.0.1:8000/v1"}
+    path.write_text(json.dumps(state))
+    served = spin_dspy.load(path, echo_model()).policy
+    assert served == load("v1/no-gate").policy.model_copy(update={"risk": None})
+
+
 def test_compiling_again_replaces_our_earlier_prompt_which_dropped_safeguards():
     base = load("v2/shipped")
     options = Options(scripted(answering(lambda inputs: [1])), optimizers=("plan",), base=base)
