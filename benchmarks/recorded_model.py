@@ -8,6 +8,7 @@ from typing import Any
 
 import dspy
 from assetopsbench_support.recording import without_quotations
+from dspy.clients.call_result import response_text
 from dspy.lm15 import Message, Request, Response, TokenLogprob, TopLogprob, Usage
 
 from spin_dspy.errors import ModelError
@@ -58,7 +59,9 @@ def recording(request: Request, response: Response) -> dict[str, Any]:
 
     Where the text quotes its prompt, as proposed instructions do, the place stands for the words.
     """
-    whole = response.message.text or ""
+    # DSPy parses some JSON replies, and only their tokens still say how they were written.
+    written = "".join(token.token for token in response.logprobs or ())
+    whole = written or response_text(response) or ""
     hidden = {place for found in RATIONALE.finditer(whole) for place in range(*found.span())}
 
     def shown(start: int, end: int) -> str:
