@@ -63,6 +63,8 @@ def _one_line(text: str) -> str:
 def goals_of(reply: object, steps: Sequence[Step]) -> set[int]:
     """The step numbers in a critic's reply. Where `steps` are given, each must be one of them."""
     given = getattr(reply, "goals", None)
+    if isinstance(given, list) and not given:
+        raise ModelError("it keeps none of the plan's steps")
     try:
         goals = set(_GOALS.validate_python(given))
     except ValidationError:
