@@ -49,7 +49,9 @@ class OutputReader(dspy.Module):
     def forward(self, run: Run) -> dspy.Prediction:
         """Return the sets `.needed` and `.needless`, or raise `ModelError`."""
         predictor, inputs = self.call(run)
-        reply = predictor(**inputs)
+        step = {"type": "integer", "enum": sorted(run.unscored)}
+        steps = {"type": "array", "items": step, "maxItems": len(run.unscored)}
+        reply = predictor(**inputs, config={"field_schemas": {"needed": steps, "needless": steps}})
         needed, needless = set(reply.needed), set(reply.needless)
         return dspy.Prediction(needed=needed - needless, needless=needless - needed)
 
