@@ -79,7 +79,9 @@ def certify(
     if not can_certify(runs, risk):
         shortfall = what_would_certify(runs, None, risk, options.hold_out)
         return without_critic("too few scenarios to calibrate it", shortfall)
-    if not best or (program.gate and (best.figures["validation_auc"] or 0) <= CHANCE_AUC):
+    if not best or (program.gate and best.figures["validation_auc"] is None):
+        return without_critic("the validation plans lack the labels to rank it by")
+    if program.gate and best.figures["validation_auc"] <= CHANCE_AUC:
         return without_critic("ranked the validation steps little better than chance")
     runs = budget.affordable([program], outside_demos(best, runs), meter, budget.CALIBRATION_SHARE)
     if not can_certify(runs, risk):
