@@ -3,8 +3,8 @@
     python benchmarks/tuning.py [--shared ../shared] [--api-base http://127.0.0.1:8080/v1]
 
 It replays `tuning_replies.jsonl`, and logs the compile to MLflow. With `--api-base` it asks the
-model whatever is not recorded, and adds that. The recording is not complete yet, and all of it
-takes about six hours on 2 cores.
+model whatever is not recorded, and adds that. A change to the critic's prompt or demos needs a
+new recording, which takes about six hours on 2 cores.
 """
 
 import argparse
