@@ -23,7 +23,7 @@ from spin_dspy.data.readers.records import (
     first_of,
     output_text,
 )
-from spin_dspy.data.readers.turns import Conversation, ModelTurn, Turn, token_effort, turn_runs
+from spin_dspy.data.readers.turns import Conversation, ModelReply, Turn, token_effort, turn_runs
 
 Kind = Literal["tool", "model", "other"]
 
@@ -122,7 +122,7 @@ class _Trace:
         # A tool that runs before any model belongs to what the first one was asked.
         seen = next((turn for turn in self._seen.values() if turn.query), Turn())
         since_model: list[LoggedCall] = []  # these share the tokens of the last model's reply
-        spent: list[ModelTurn] = []  # by calls that belong to no turn so far
+        spent: list[ModelReply] = []  # by calls that belong to no turn so far
         for span, used in usages.items():
             if span.kind == "model":
                 seen = self._seen[span]
@@ -136,7 +136,7 @@ class _Trace:
                 since_model += calls
             if span.kind == "tool":
                 self._busy_until = max(self._busy_until, span.end or span.start)
-            spent += [ModelTurn(usage, calls) for usage in used]
+            spent += [ModelReply(usage, calls) for usage in used]
             if turn:
                 turn.replies += spent
                 spent = []

@@ -61,7 +61,7 @@ _Block = tuple[str, Record]
 
 
 @dataclass
-class ModelTurn:
+class ModelReply:
     """One call of the model, and the tool calls that it asked for."""
 
     usage: TokenCounts
@@ -77,7 +77,7 @@ class Turn:
     earlier: Sequence[tuple[str, str]] = ()  # who said what before it
     calls: list[LoggedCall] = field(default_factory=list)
     answer: str = ""
-    replies: list[ModelTurn] = field(default_factory=list)
+    replies: list[ModelReply] = field(default_factory=list)
 
 
 class Conversation:
@@ -171,7 +171,7 @@ class Conversation:
             turn.answer = "\n".join(texts[answer_from:]).strip() or turn.answer
         if logged := first_of(message, ("usage", "usage_metadata")):
             usage = msgspec.convert(logged, TokenCounts, strict=False)
-            reply = ModelTurn(usage, turn.calls[before:], message.get("id"))
+            reply = ModelReply(usage, turn.calls[before:], message.get("id"))
             last = turn.replies[-1] if turn.replies else None
             # A reply that is logged a block a line repeats its usage on each.
             if last and last.id and (last.id, last.usage.sent) == (reply.id, usage.sent):

@@ -19,7 +19,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from spin_dspy.optimizers.training.network import NEVER, Network
 from spin_dspy.optimizers.training.sets import Case
 from spin_dspy.optimizers.training.variations import Variations
-from spin_dspy.scorers.encoder import DoesNotFit, Window, as_arrays, lay_out, reach
+from spin_dspy.scorers.encoder import CannotRead, Window, as_arrays, lay_out, reach
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ def _batches(
             for case in map(vary, random.choices(cases, weights, k=POOL * BATCH - len(pool))):
                 try:
                     windows = lay_out(tokenizer, case.query, case.steps, case.context)
-                except DoesNotFit:
+                except CannotRead:
                     continue
                 pool.append((case, windows))
         pool.sort(key=lambda example: len(example[1][0].tokens))

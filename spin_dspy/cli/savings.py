@@ -54,7 +54,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _show(found: "Savings", program: str) -> None:
-
     kind_of_runs = "synthetic runs" if found.synthetic else "runs"
     say(f"{found.shortened:,} of {found.runs:,} {kind_of_runs} would be shorter.")
     if predicted := found.runs - found.logged_decisions - found.tool_loops:

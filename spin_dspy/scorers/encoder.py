@@ -107,7 +107,7 @@ class Encoder:
             outputs = self._run(query, steps, context)
             if "unaccounted" not in outputs:  # a user's weights from before that head
                 outputs["unaccounted"] = load_encoder()._run(query, steps, context)["unaccounted"]
-        except DoesNotFit as error:
+        except CannotRead as error:
             return str(error)
         if expit(outputs["unaccounted"].max()) >= UNACCOUNTED_THRESHOLD:
             return UNACCOUNTED
@@ -126,7 +126,7 @@ class Encoder:
         found = {step.number for step in steps}
         for start in range(0, min(len(steps), MAX_STEPS_FOR_ACTS), MAX_STEPS):
             some = steps[start : start + MAX_STEPS]
-            with suppress(DoesNotFit):
+            with suppress(CannotRead):
                 chances = expit(self._run("", some)["acts"][0])
                 for step, chance in zip(some, chances, strict=True):
                     if chance < ACTS_THRESHOLD:
@@ -137,12 +137,12 @@ class Encoder:
         """The network's outputs by name, with those of all the plan's windows side by side."""
         windows = lay_out(self.tokenizer, query, steps, context)
         if any(map(_in_another_script, [query, context, *map(step_text, steps)])):
-            raise DoesNotFit(OTHER_LANGUAGE)
+            raise CannotRead(OTHER_LANGUAGE)
         by_window = [self._session.run(None, as_arrays([window])) for window in windows]
         names = [output.name for output in self._session.get_outputs()]
         outputs = dict(zip(names, map(np.hstack, zip(*by_window, strict=True)), strict=True))
         if outputs["foreign"].max() > 0:
-            raise DoesNotFit(OTHER_LANGUAGE)
+            raise CannotRead(OTHER_LANGUAGE)
         return outputs
 
 
@@ -188,8 +188,8 @@ def _load(folder: Path, written_at: tuple[int, ...]) -> Encoder:
 # From text to windows
 
 
-class DoesNotFit(Exception):
-    """The text does not fit the gate's windows. The message says why."""
+class CannotRead(Exception):
+    """The text is too long for the gate, or in another language. The message says which."""
 
 
 @dataclass
@@ -223,18 +223,18 @@ def reach(steps: Sequence[Step]) -> np.ndarray:
 def lay_out(
     tokenizer: Tokenizer, query: str, steps: Sequence[Step], context: str = ""
 ) -> list[Window]:
-    """Raises `DoesNotFit` if the query and context, or any one step behind them, is too long."""
+    """Raises `CannotRead` if the query and context, or any one step behind them, is too long."""
     if len(steps) > MAX_STEPS:
-        raise DoesNotFit(f"the plan has {len(steps)} steps, and the gate reads {MAX_STEPS}")
+        raise CannotRead(f"the plan has {len(steps)} steps, and the gate reads {MAX_STEPS}")
     # Where a draft gives no expected output, `mend` copies the task there. It is read once.
     expected = ["" if step.expected_output == step.task else step.expected_output for step in steps]
     texts = [query, context, *map(step_text, steps), *expected]
     if sum(map(len, texts)) > MAX_CHARACTERS:
-        raise DoesNotFit(f"the query and plan have more than {MAX_CHARACTERS:,} characters")
+        raise CannotRead(f"the query and plan have more than {MAX_CHARACTERS:,} characters")
     asked, earlier, *rest = (_tokens(tokenizer, text) for text in texts)
     if (length := len(asked) + len(earlier)) > QUERY_TOKENS:
         subject = "the query and its context have" if earlier else "the query has"
-        raise DoesNotFit(f"{subject} {length} tokens, and the gate reads {QUERY_TOKENS}")
+        raise CannotRead(f"{subject} {length} tokens, and the gate reads {QUERY_TOKENS}")
     tasks, outputs = rest[: len(steps)], rest[len(steps) :]
     start, colon, end = tokenizer.encode(":").ids  # [CLS] : [SEP]
     bodies = [
@@ -254,7 +254,7 @@ def lay_out(
     all_marks = _step_marks({*asked, *earlier[:-1]}, steps, tasks, bodies)
     for step, body, marks in zip(steps, bodies, all_marks, strict=True):
         if len(head) + len(body) > WINDOW_TOKENS:
-            raise DoesNotFit(
+            raise CannotRead(
                 f"step {step.number} and the query have {len(head) + len(body)} tokens, "
                 f"and the gate reads {WINDOW_TOKENS} at once"
             )
